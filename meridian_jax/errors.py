@@ -1,0 +1,43 @@
+"""The error for bad input, and the checks that raise it."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """The caller's input cannot be used. The message names the cause and needs no traceback."""
+
+
+def check_int(name: str, value: object, low: int, high: float = math.inf) -> None:
+    """Raises unless `value` is an integer from `low` to `high`."""
+    integral = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (integral and low <= int(value) <= high):  # type: ignore[call-overload]
+        raise InputError(f"{name} must be an integer {_span(low, high)}, not {value!r}")
+
+
+def check_number(name: str, value: object, low: float, high: float = math.inf) -> None:
+    """Raises unless `value` is a finite number from `low` to `high`."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    number = float(value) if real else math.nan  # type: ignore[arg-type]
+    if not (math.isfinite(number) and low <= number <= high):
+        raise InputError(f"{name} must be a number {_span(low, high)}, not {value!r}")
+
+
+def check_bool(name: str, value: object) -> None:
+    """Raises unless `value` is True or False."""
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Raises unless `value` is one of `choices`, and suggests the nearest."""
+    if not (isinstance(value, str) and value in choices):
+        nearest = difflib.get_close_matches(str(value), choices, n=1)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"use one of {', '.join(choices)}"
+        raise InputError(f"unknown {name} {value!r}; {hint}")
+
+
+def _span(low: float, high: float) -> str:
+    return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

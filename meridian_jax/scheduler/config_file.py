@@ -1,0 +1,82 @@
+"""The TOML form of `SpeculationConfig`. docs/configuration.md describes it."""
+
+import dataclasses
+import os
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from meridian_jax import provenance
+from meridian_jax.errors import InputError, check_choice
+from meridian_jax.scheduler.config import SpeculationConfig
+from meridian_jax.scheduler.costs import CostModel
+from meridian_jax.scheduler.guard import Guard
+from meridian_jax.scheduler.prior import Measured
+
+FORMAT_VERSION = 1
+
+Table = dict[str, Any]
+
+
+def load_config(path: str | os.PathLike[str]) -> SpeculationConfig:
+    """Reads a TOML file. Any fault is an InputError that names the file."""
+    try:
+        return _parse(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _parse(document: Table) -> SpeculationConfig:
+    document = _versioned(document)
+    _check_keys(document, "top-level", ["speculation"])
+    if "speculation" not in document:
+        raise InputError("there is no [speculation] table")
+    table = _table(document, "speculation")
+    _check_keys(table, "[speculation]", _fields(SpeculationConfig))
+    for name, kind in (("cost", CostModel), ("guard", Guard)):
+        if name in table:
+            _check_keys(_table(table, name), f"[speculation.{name}]", _fields(kind))
+            table[name] = kind(**table[name])
+    if "acceptance_prior" in table:
+        table["acceptance_prior"] = _parse_prior(_table(table, "acceptance_prior"))
+    return SpeculationConfig(**table)
+
+
+def _parse_prior(table: Table) -> Measured:
+    where = "[speculation.acceptance_prior]"
+    table = _versioned(table)
+    origin_fields = _fields(provenance.Measured)
+    fields = _fields(Measured) | origin_fields
+    del fields["provenance"]
+    _check_keys(table, where, fields)
+    required = [name for name, field in fields.items() if field.default is dataclasses.MISSING]
+    if missing := [name for name in required if name not in table]:
+        raise InputError(f"{where} lacks {', '.join(missing)}")
+    origin = {name: table.pop(name) for name in origin_fields if name in table}
+    return Measured(provenance=provenance.Measured(**origin), **table)
+
+
+def _versioned(table: Table) -> Table:
+    """The table without its optional `format_version`, which is checked before any other key."""
+    version = table.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise InputError(f"format_version is {version!r}; this release reads {FORMAT_VERSION}")
+    return {key: value for key, value in table.items() if key != "format_version"}
+
+
+def _table(parent: Table, name: str) -> Table:
+    if not isinstance(parent[name], dict):
+        raise InputError(f"{name} must be a table, not {parent[name]!r}")
+    return parent[name]
+
+
+def _check_keys(table: Table, where: str, known: Collection[str]) -> None:
+    for key in table:
+        check_choice(f"{where} key", key, known)
+
+
+def _fields(kind: type) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(kind)}

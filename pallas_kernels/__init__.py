@@ -1,0 +1,8 @@
+"""Operations over the vocabulary axis: entropy, sampling and draft verification."""
+
+from pallas_kernels.backends import Backend, resolve_backend
+from pallas_kernels.noise import sample
+from pallas_kernels.ops import probe, verify
+from pallas_kernels.types import Probe, Rule, Verdict
+
+__all__ = ["Backend", "Probe", "Rule", "Verdict", "probe", "resolve_backend", "sample", "verify"]

@@ -1,0 +1,104 @@
+"""The XLA implementation, which defines what every back end must compute.
+
+B is the batch, K the deepest draft and V the vocabulary. Position k holds draft k and the
+target's distribution for it; position K holds the distribution after the last draft.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels import noise
+from pallas_kernels.types import Probe, Rule, Verdict
+
+
+def probe(logits: Array) -> Probe:
+    """Summarises each row in float32."""
+    logits = logits.astype(jnp.float32)
+    peak = logits.max(axis=-1)
+    shifted = logits - peak[..., None]
+    weights = jnp.exp(shifted)
+    total = weights.sum(axis=-1)
+    mean_shifted = jnp.where(weights > 0, weights * shifted, 0).sum(axis=-1) / total
+    return Probe(
+        entropy=jnp.log(total) - mean_shifted,
+        mode_mass=1 / total,
+        argmax=jnp.argmax(logits, axis=-1).astype(jnp.int32),
+        logsumexp=peak + jnp.log(total),
+    )
+
+
+def verify(
+    logits: Array, drafts: Array, lengths: Array, keys: Array, rule: Rule, q_logits: Array | None
+) -> Verdict:
+    """Applies `rule`. The arguments are those of `pallas_kernels.verify`."""
+    rows = jnp.arange(len(logits))
+    logits = logits.astype(jnp.float32)
+    if rule in ("greedy", "coupled"):
+        own = probe(logits).argmax if rule == "greedy" else noise.sample(logits, keys)
+        accepted = _leading((drafts == own[:, :-1]) & _offered(drafts, lengths))
+        return Verdict(accepted, own[rows, accepted])
+    chances = odds(logits, drafts, lengths, rule, q_logits)
+    accepted = count_accepted(noise.coins(keys[:, :-1]), chances.keep, rule)
+    residual = chances.residual[rows, accepted]
+    return Verdict(accepted, noise.resample(jnp.log(residual), keys[rows, accepted]))
+
+
+class Odds(NamedTuple):
+    """Everything that `rejection` or `block` decides before it draws a random number."""
+
+    keep: Array  # [B, K], the chance that coin k passes; 0 past the row's length
+    residual: Array  # [B, K + 1, V], unnormalised weights of the token after k accepted drafts
+
+
+def odds(logits: Array, drafts: Array, lengths: Array, rule: Rule, q_logits: Array | None) -> Odds:
+    """The odds of Leviathan et al. (2023) for `rejection`, or of Sun et al. (2024) for `block`."""
+    offered = _offered(drafts, lengths)
+    p = jax.nn.softmax(logits)
+    if q_logits is None:
+        q = jax.nn.one_hot(drafts, p.shape[-1], dtype=p.dtype)
+    else:
+        q = jax.nn.softmax(q_logits.astype(p.dtype))
+    # With q = 0 wherever nothing was drafted, the residual there is p, as both rules require.
+    q = jnp.pad(jnp.where(offered[..., None], q, 0), ((0, 0), (0, 1), (0, 0)))
+    p_draft, q_draft = (
+        jnp.take_along_axis(x[:, :-1], drafts[..., None], axis=-1)[..., 0] for x in (p, q)
+    )
+    ratio = _divide(p_draft, q_draft)
+
+    if rule == "rejection":
+        keep, residual = jnp.minimum(ratio, 1), jnp.maximum(p - q, 0)
+    else:
+        prefixes = [jnp.ones(len(p), p.dtype)]
+        for column in ratio.T:
+            prefixes.append(jnp.minimum(prefixes[-1] * column, 1))
+        prefix = jnp.stack(prefixes, axis=1)  # the chance that the first k drafts stand
+        residual = jnp.maximum(prefix[..., None] * p - q, 0)
+        mass = residual.sum(axis=-1)
+        keep = _divide(mass, mass + (1 - prefix))[:, 1:]
+    # Only rounding can select an empty residual, when p and q agree.
+    residual = jnp.where(residual.sum(axis=-1, keepdims=True) > 0, residual, p)
+    return Odds(jnp.where(offered, keep, 0), residual)
+
+
+def count_accepted(coins: Array, keep: Array, rule: Rule) -> Array:
+    """`rejection` stops at the first coin that fails; `block` goes to the last that passes."""
+    passed = coins < keep  # Strict, so that a coin of exactly 0 cannot pass a chance of 0.
+    if rule == "rejection":
+        return _leading(passed)
+    counts = jnp.arange(1, passed.shape[1] + 1, dtype=jnp.int32)
+    return jnp.max(passed * counts, axis=1, initial=0)
+
+
+def _offered(drafts: Array, lengths: Array) -> Array:
+    return jnp.arange(drafts.shape[1]) < lengths[:, None]
+
+
+def _leading(flags: Array) -> Array:
+    return jnp.cumprod(flags, axis=1, dtype=jnp.int32).sum(axis=1, dtype=jnp.int32)
+
+
+def _divide(top: Array, bottom: Array) -> Array:
+    return jnp.where(bottom > 0, top / bottom, 0)

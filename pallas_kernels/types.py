@@ -1,0 +1,26 @@
+"""What the operations take and return, on every back end."""
+
+from typing import Literal, NamedTuple
+
+from jax import Array
+
+Rule = Literal["greedy", "coupled", "rejection", "block"]
+
+
+class Probe(NamedTuple):
+    """A summary of each row of logits.
+
+    The floats are NaN for a row that is no distribution: one with NaN or +inf, or all -inf.
+    """
+
+    entropy: Array  # [...] float32, in nats
+    mode_mass: Array  # [...] float32, the largest probability
+    argmax: Array  # [...] int32, the lowest id among ties
+    logsumexp: Array  # [...] float32
+
+
+class Verdict(NamedTuple):
+    """The outcome of verifying one chain of drafts a row."""
+
+    accepted: Array  # [B] int32, how many leading drafts stand
+    token: Array  # [B] int32, the target's own token, which follows them
