@@ -1,0 +1,43 @@
+"""Speculative decoding that knows when speculation pays."""
+
+from meridian_jax.decoding import Cycle, Decoder, Options, Response, Stream
+from meridian_jax.drafters import Drafter, ModelDrafter, NgramDrafter, Proposal
+from meridian_jax.errors import InputError
+from meridian_jax.prompts import Prompt, read_prompts
+from meridian_jax.provenance import SyntheticProvenanceError
+from meridian_jax.scheduler import (
+    Basis,
+    CostModel,
+    Guard,
+    GuardStatus,
+    Phase,
+    Policy,
+    SpeculationConfig,
+    load_config,
+)
+from meridian_jax.version import __version__
+
+__all__ = [
+    "Basis",
+    "CostModel",
+    "Cycle",
+    "Decoder",
+    "Drafter",
+    "Guard",
+    "GuardStatus",
+    "InputError",
+    "ModelDrafter",
+    "NgramDrafter",
+    "Options",
+    "Phase",
+    "Policy",
+    "Prompt",
+    "Proposal",
+    "Response",
+    "SpeculationConfig",
+    "Stream",
+    "SyntheticProvenanceError",
+    "__version__",
+    "load_config",
+    "read_prompts",
+]

@@ -1,13 +1,25 @@
 """The error for bad input, and the checks that raise it."""
 
+import contextlib
 import difflib
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 
 class InputError(ValueError):
     """The caller's input cannot be used. The message names the cause and needs no traceback."""
+
+
+@contextlib.contextmanager
+def naming(where: object) -> Iterator[None]:
+    """Turns a failure to read or check something into an InputError that starts with `where`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{where}: {error.strerror or error}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where}: {error}") from error
 
 
 def check_int(name: str, value: object, low: int, high: float = math.inf) -> None:

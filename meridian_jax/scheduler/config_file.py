@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meridian_jax import provenance
-from meridian_jax.errors import InputError, check_choice
+from meridian_jax.errors import InputError, check_choice, naming
 from meridian_jax.scheduler.config import SpeculationConfig
 from meridian_jax.scheduler.costs import CostModel
 from meridian_jax.scheduler.guard import Guard
@@ -21,12 +21,8 @@ Table = dict[str, Any]
 
 def load_config(path: str | os.PathLike[str]) -> SpeculationConfig:
     """Reads a TOML file. Any fault is an InputError that names the file."""
-    try:
+    with naming(path):
         return _parse(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def _parse(document: Table) -> SpeculationConfig:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jax import Array
@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     accepted: Array  # [B] int32
 
 
+@runtime_checkable
 class Policy(Protocol):
     """A hashable state machine. Every leaf of its state leads with the batch axis."""
 

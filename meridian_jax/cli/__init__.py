@@ -1,0 +1,1 @@
+"""The `meridian` command: one thin file of absl flags a command."""

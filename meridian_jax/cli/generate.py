@@ -1,0 +1,47 @@
+"""Decode prompts, then say how fast it went and what the scheduler did.
+
+Example: meridian generate --prompt='Write a Python function that reverses a string.'
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+
+from absl import flags
+
+from meridian_jax.cli import decoding_flags
+from meridian_jax.decoding import Options, Response
+from meridian_jax.decoding.job import Job
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Adds this command's flags."""
+    decoding_flags.define(values)
+    where = {"flag_values": values, "module_name": "Generating"}
+    flags.DEFINE_integer("samples", Options.samples, "Responses a prompt.", **where)
+    flags.DEFINE_bool("logprobs", Options.logprobs, "Print each token's log-probability.", **where)
+
+
+def run(values: flags.FlagValues) -> int:
+    """Text goes to standard output and figures to standard error. 1 means a response failed."""
+    options, prompts = Options(**decoding_flags.options(values)), decoding_flags.prompts(values)
+    job = Job(decoding_flags.decoder(values).models, prompts, options)
+    several, failed = len(job.requests) > 1, False
+    live = not values.json and (options.batch_size == 1 or not several)
+    # Streaming, so that Ctrl-C is heard between two cycles.
+    for response in _printed_live(job) if live else job.responses(streaming=True):
+        failed |= response.finish_reason == "error"
+        if values.json:
+            print(json.dumps(response.to_json()), flush=True)
+            continue
+        print("" if live else response.text, flush=True)
+        title = f"{'response':<16} {response.id!r}, sample {response.sample}\n" if several else ""
+        print(f"\n{title}{response.summary()}", end="\n" * (1 + several), file=sys.stderr)
+    return int(failed)
+
+
+def _printed_live(job: Job) -> Iterator[Response]:
+    for piece, response in job.pieces():
+        print(piece, end="", flush=True)
+        if response is not None:
+            yield response

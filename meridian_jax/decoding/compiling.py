@@ -1,0 +1,30 @@
+"""Compiling a function of the weights ahead of time, and keeping the result on disk."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+
+def cache_programs_on_disk() -> None:
+    """Points JAX's compilation cache at ~/.cache/meridian, unless it already has a folder."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "meridian"))
+
+
+def compile_with(weights: Any, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """Compiles `function(weights, *args)` with the first of `args` donated, and binds `weights`.
+
+    They are flattened once, because walking a model's modules takes milliseconds a call.
+    """
+    leaves, structure = jax.tree.flatten(weights)
+    return functools.partial(_apply.lower(function, structure, leaves, *args).compile(), leaves)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def _apply(function: Callable[..., Any], structure: Any, leaves: list[Any], *args: Any) -> Any:
+    return function(jax.tree.unflatten(structure, leaves), *args)

@@ -1,0 +1,87 @@
+"""The front door: load a target and a drafter once, then decode with any settings."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from meridian_jax.decoding.compiling import cache_programs_on_disk
+from meridian_jax.decoding.job import Job
+from meridian_jax.decoding.options import Options
+from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName, ModelPair, Source
+from meridian_jax.decoding.response import Response
+from meridian_jax.drafters import Drafter
+from meridian_jax.errors import InputError
+from meridian_jax.prompts import Content, Prompt
+
+
+class Stream(Iterator[str]):
+    """Yields a response's text as it is decoded."""
+
+    def __init__(self, job: Job) -> None:
+        self._pieces = self._decode(job)
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    @property
+    def response(self) -> Response:
+        """The whole response. Reading this decodes whatever is left."""
+        for _ in self:
+            pass
+        return self._response
+
+    def _decode(self, job: Job) -> Iterator[str]:
+        for piece, response in job.pieces():
+            if response is not None:
+                self._response = response
+            if piece:
+                yield piece
+
+
+class Decoder:
+    """A target model and its drafter. Weights load at the first call, once its input is checked.
+
+    A prompt is text, a list of chat messages, a list of token ids, or a `Prompt` that gives one of
+    those an id. Every method takes the fields of `Options` as keyword arguments.
+
+    Args:
+      target: a hub id or a folder.
+      drafter: a hub id or folder, `ngram`, `none` or a `Drafter` of your own. `auto` is
+        SmolLM2-135M-Instruct for the default target, and `ngram` for any other.
+      dtype: `bfloat16` or `float32`, for weights and cache.
+    """
+
+    def __init__(
+        self,
+        target: Source = DEFAULT_TARGET,
+        drafter: Source | Drafter | None = "auto",
+        *,
+        dtype: DTypeName = "bfloat16",
+    ) -> None:
+        cache_programs_on_disk()
+        self.models = ModelPair(target, drafter, dtype)
+
+    def generate(self, prompt: Prompt | Content, **options: Any) -> Response:
+        """Decodes one response, with the whole loop on the device."""
+        return next(self._single(prompt, options).responses())
+
+    def stream(self, prompt: Prompt | Content, **options: Any) -> Stream:
+        """Decodes one response a cycle at a time."""
+        return Stream(self._single(prompt, options))
+
+    def generate_batch(self, prompts: Iterable[Prompt | Content], **options: Any) -> list[Response]:
+        """Decodes `samples` responses to each prompt, `batch_size` at a time; in prompt order."""
+        return list(self.iter_responses(prompts, **options))
+
+    def iter_responses(
+        self, prompts: Iterable[Prompt | Content], **options: Any
+    ) -> Iterator[Response]:
+        """Like `generate_batch`, but yields each response once those before it have ended."""
+        if isinstance(prompts, str | Prompt | Mapping):
+            raise InputError("expected a list of prompts; put a single prompt in a list")
+        return Job(self.models, prompts, Options.from_keywords(**options)).responses()
+
+    def _single(self, prompt: Prompt | Content, keywords: Mapping[str, Any]) -> Job:
+        options = Options.from_keywords(**keywords)
+        if options.samples != 1:
+            raise InputError(f"for {options.samples} samples, call generate_batch([prompt], ...)")
+        return Job(self.models, [prompt], options)

@@ -1,0 +1,81 @@
+"""The step's call to the drafter, and its checks on what comes back."""
+
+import functools
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import pallas_kernels
+from meridian_jax.decoding.state import State
+from meridian_jax.drafters import Context, Drafter, Proposal
+from meridian_jax.errors import InputError
+
+
+class Drafts(NamedTuple):
+    """A proposal that is safe to verify."""
+
+    block: Array  # [B, K + 1] int32, the anchor and then the drafts
+    lengths: Array  # [B] int32, how many drafts are real
+    logits: Array | None  # [B, K, V], if the drafts were sampled and the rule reads them
+    fault: Array  # [B] bool
+
+
+def draft(drafter: Drafter | None, state: State, depth: Array, keys: Array) -> tuple[Any, Drafts]:
+    """Asks for `depth` [B] drafts, if any row wants one. Returns the drafter's new state too."""
+    rows, deepest = state.rows, state.plan.depths[-1]
+    anchor = jnp.take_along_axis(rows.tokens, rows.length[:, None] - 1, axis=1)
+    nothing = Drafts(jnp.tile(anchor, deepest + 1), jnp.zeros_like(depth), None, depth < 0)
+    if drafter is None or deepest == 0:
+        return state.caches.drafter, nothing
+
+    def propose(drafter_state: Any) -> tuple[Any, Drafts]:
+        draw = functools.partial(_draw, state, keys)
+        context = Context(rows.tokens, rows.length, depth, deepest, draw)
+        drafter_state, proposal = drafter.propose(drafter_state, context)
+        return drafter_state, _checked(drafter.name, proposal, state, anchor, depth)
+
+    def skip(drafter_state: Any) -> tuple[Any, Drafts]:
+        logits = jax.eval_shape(propose, drafter_state)[1].logits
+        return drafter_state, nothing._replace(logits=jax.tree.map(jnp.zeros_like, logits))
+
+    return jax.lax.cond(depth.any(), propose, skip, state.caches.drafter)
+
+
+def _draw(state: State, keys: Array, logits: Array, index: Array) -> tuple[Array, Array]:
+    """`Context.draw`. Vocabularies are padded differently, so it first fits the target's."""
+    vocab = state.plan.vocab_size
+    padding = (0, 0), (0, max(vocab - logits.shape[1], 0))
+    logits = state.sampler(jnp.pad(logits[:, :vocab], padding, constant_values=-jnp.inf))
+    if state.sampler.greedy:
+        return pallas_kernels.probe(logits).argmax, logits
+    return pallas_kernels.sample(logits, keys[jnp.arange(len(keys)), index]), logits
+
+
+def _checked(name: str, proposal: Proposal, state: State, anchor: Array, depth: Array) -> Drafts:
+    shape, vocab = (len(depth), state.plan.depths[-1]), state.plan.vocab_size
+    chex.assert_shape(proposal.tokens, shape, custom_message=f"{name}: Proposal.tokens")
+    logits = proposal.logits if state.rule in ("rejection", "block") else None
+    if logits is not None:
+        chex.assert_shape(logits, (*shape, vocab), custom_message=f"{name}: Proposal.logits")
+    if proposal.lengths is not None:
+        chex.assert_shape(proposal.lengths, shape[:1], custom_message=f"{name}: Proposal.lengths")
+        if logits is not None:
+            raise InputError(
+                f"the drafter {name!r} samples its drafts and also chooses how many to offer. "
+                f"That choice could look at them, which would bias {state.rule!r}; use 'coupled'"
+            )
+        depth = jnp.clip(proposal.lengths.astype(jnp.int32), 0, depth)
+
+    offered = jnp.arange(shape[1]) < depth[:, None]
+    valid = (proposal.tokens >= 0) & (proposal.tokens < vocab)
+    faulty = ~valid
+    if (confidence := proposal.confidence) is not None:
+        chex.assert_shape(confidence, shape, custom_message=f"{name}: Proposal.confidence")
+        faulty |= ~((confidence >= 0) & (confidence <= 1))
+    usable = jnp.cumprod(offered & valid, axis=1, dtype=jnp.int32)
+    tokens = jnp.where(usable, proposal.tokens.astype(jnp.int32), anchor)
+    block = jnp.concatenate([anchor, tokens], axis=1)
+    return Drafts(block, usable.sum(axis=1, dtype=jnp.int32), logits, (offered & faulty).any(axis=1))

@@ -1,0 +1,189 @@
+"""One run of prompts: everything is checked when it is made, before any weights load."""
+
+import collections
+import hashlib
+import warnings
+from collections.abc import Iterable, Iterator
+
+from meridian_jax.decoding.driver import drive
+from meridian_jax.decoding.keys import request_key
+from meridian_jax.decoding.options import Marker, Options
+from meridian_jax.decoding.pair import ModelPair
+from meridian_jax.decoding.programs import Programs, capacity_for
+from meridian_jax.decoding.response import Response
+from meridian_jax.decoding.slots import Request
+from meridian_jax.decoding.state import Finish, Plan
+from meridian_jax.decoding.transcript import Transcript
+from meridian_jax.errors import InputError, check_int, naming
+from meridian_jax.models.tokenizer import Encoded
+from meridian_jax.prompts import Content, Prompt
+from meridian_jax.scheduler import Fixed, Measured, Policy, Router, make_policy
+
+
+class Job:
+    """Turns prompts and options into requests and a plan, and transcripts into responses."""
+
+    def __init__(self, pair: ModelPair, prompts: Iterable[Prompt | Content], options: Options) -> None:
+        self._pair, self._options = pair, options
+        self._sampling = options.sampling(pair.sampling)
+        self._config = options.speculation(pair.default_config)
+        self.plan = self._plan()
+        self.requests = self._requests([p if isinstance(p, Prompt) else Prompt(p) for p in prompts])
+        self._compile_seconds = 0.0
+        self._provenance = {
+            opening: pair.provenance(
+                self._sampling, options.rule, thinking=self.plan.router.can_think(opening)
+            )
+            for opening in {request.opening for request in self.requests}
+        }
+        if isinstance(prior := self._config.acceptance_prior, Measured):
+            for run in set(self._provenance.values()):
+                prior.check_applies_to(run)
+
+    def transcripts(self, *, streaming: bool) -> Iterator[Transcript]:
+        """Loads, compiles and decodes. Yields a transcript each time it has grown."""
+        if not self.requests:
+            return
+        options, stop = self._options, self._options.stop_strings
+        programs = Programs(
+            self._pair.weights(drafting=self.plan.policy.max_depth > 0),
+            self.plan,
+            self._sampling.sampler(),
+            batch=options.batch_size if options.strict else min(options.batch_size, len(self.requests)),
+            capacity=capacity_for(max(request.limit for request in self.requests)),
+            streaming=streaming or bool(stop),  # Only the host can read text.
+        )
+        self._compile_seconds = programs.compile_seconds
+        decode = self._pair.tokenizer.decode
+        yield from drive(programs, (Transcript(request, decode, stop) for request in self.requests))
+
+    def responses(self, *, streaming: bool = False) -> Iterator[Response]:
+        """Yields responses in prompt order, each as soon as it and those before it have ended."""
+        due = collections.deque((request.id, request.sample) for request in self.requests)
+        ended = {}
+        for transcript in self.transcripts(streaming=streaming):
+            if transcript.finished:
+                ended[transcript.request.id, transcript.request.sample] = self.response(transcript)
+            while due and due[0] in ended:
+                yield ended.pop(due.popleft())
+
+    def pieces(self) -> Iterator[tuple[str, Response | None]]:
+        """For one row at a time: yields each cycle's new text, and the response if it has ended."""
+        shown = 0
+        for transcript in self.transcripts(streaming=True):
+            piece = transcript.text[shown:]
+            shown = 0 if transcript.finished else shown + len(piece)
+            yield piece, self.response(transcript) if transcript.finished else None
+
+    def response(self, transcript: Transcript) -> Response:
+        """The result of a finished transcript. One that ended in an error also warns."""
+        request, error = transcript.request, None
+        if transcript.finish == Finish.ERROR:
+            error = (
+                f"an error in request {request.id!r}, sample {request.sample}: the target's logits "
+                f"for new token {len(transcript.token_ids)} hold NaN or +inf, or are all -inf"
+            )
+            warnings.warn(error, RuntimeWarning, stacklevel=2)
+        return Response(
+            id=request.id,
+            sample=request.sample,
+            text=transcript.text,
+            token_ids=transcript.token_ids,
+            finish_reason=transcript.finish.name.lower(),  # type: ignore[arg-type]
+            error=error,
+            logprobs=transcript.logprobs if self._options.logprobs else None,
+            token_phases=transcript.token_phases,
+            cycles=transcript.cycles,
+            prompt_ids=list(request.prompt),
+            prefill_seconds=transcript.prefill_seconds,
+            compile_seconds=self._compile_seconds,
+            provenance=self._provenance[request.opening],
+            settings=self._settings(),
+        )
+
+    def _settings(self) -> dict[str, object]:
+        options, config, policy = self._options, self._config, self.plan.policy
+        own = policy is options.policy
+        return {
+            "policy": type(policy).__name__ if own else config.policy,
+            "depth": policy.max_depth if own else min(config.baseline_proposal_len, policy.max_depth),
+            "seed": int(options.seed),
+            "batch_size": int(options.batch_size),
+            "dtype": self._pair.dtype.name,
+            "strict": options.strict,
+            "date": options.date.isoformat(),
+        }
+
+    def _plan(self) -> Plan:
+        pair, options, config = self._pair, self._options, self._config
+        policy: Policy
+        if not pair.has_drafter:
+            policy = Fixed(0)
+        elif isinstance(options.policy, Policy):
+            policy = options.policy
+        else:
+            policy = make_policy(config, deterministic=pair.deterministic)
+        return Plan(
+            vocab_size=pair.checkpoint.config.vocab_size,
+            policy=policy,
+            rule=options.rule,
+            router=self._router(),
+            stop_ids=pair.tokenizer.stop_ids,
+            strict_depth=max(config.max_proposal_len, policy.max_depth) if options.strict else None,
+        )
+
+    def _router(self) -> Router:
+        if self._options.markers is not None:
+            with naming("markers"):
+                return Router(*map(self._marker_ids, self._options.markers))
+        vocabulary = self._pair.tokenizer.vocabulary
+        if "<think>" in vocabulary and "</think>" in vocabulary:
+            return Router((vocabulary["<think>"],), (vocabulary["</think>"],))
+        if self._options.thinking:
+            message = "thinking is on, but the tokenizer has no <think>; without markers, all is output"
+            warnings.warn(message, stacklevel=2)
+        return Router()
+
+    def _marker_ids(self, marker: Marker) -> tuple[int, ...]:
+        ids = self._pair.tokenizer.encode(marker) if isinstance(marker, str) else marker
+        if not isinstance(ids, list | tuple) or not ids:
+            raise InputError(f"a marker is some text or a list of token ids, not {marker!r}")
+        return self._checked_ids(ids)
+
+    def _requests(self, prompts: list[Prompt]) -> list[Request]:
+        options, context = self._options, self._pair.checkpoint.config.context_length
+        requests, seen = [], collections.Counter[str]()
+        for index, prompt in enumerate(prompts):
+            with naming(f"prompt {index if prompt.id is None else repr(prompt.id)}"):
+                ids, opening = self._encode(prompt.content)
+                if len(self._checked_ids(ids)) >= context:
+                    raise InputError(f"its {len(ids)} tokens leave no room in a context of {context}")
+                name = prompt.id or hashlib.sha256(repr(ids).encode()).hexdigest()[:12]
+                if seen[name] and prompt.id:
+                    raise InputError("an earlier prompt has this id, and so the same random stream")
+            seen[name] += 1
+            name += f"#{seen[name]}" if seen[name] > 1 else ""
+            limit = min(len(ids) + options.max_new_tokens, context)
+            for sample in range(options.samples):
+                key = request_key(options.seed, name, sample)
+                requests.append(
+                    Request(id=name, sample=sample, prompt=ids, opening=opening, limit=limit, key=key)
+                )
+        return requests
+
+    def _encode(self, content: Content) -> Encoded:
+        tokenizer, options = self._pair.tokenizer, self._options
+        if isinstance(content, str):
+            if not (options.chat and tokenizer.has_chat_template):
+                return tokenizer.plain_prompt(content)
+            content = [{"role": "user", "content": content}]
+        if isinstance(content[0], int):
+            return tokenizer.ids_prompt(content)  # type: ignore[arg-type]
+        return tokenizer.chat_prompt(content, thinking=options.thinking, date=options.date)  # type: ignore[arg-type]
+
+    def _checked_ids(self, ids: Iterable[int]) -> tuple[int, ...]:
+        if not (ids := tuple(ids)):
+            raise InputError("it has no tokens")
+        for token in ids:
+            check_int("a token id", token, 0, self._pair.checkpoint.config.vocab_size - 1)
+        return tuple(map(int, ids))

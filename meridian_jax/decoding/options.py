@@ -1,0 +1,111 @@
+"""The settings of one run."""
+
+import dataclasses
+import datetime
+import os
+from collections.abc import Sequence
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+from meridian_jax.decoding.sampling import Sampling
+from meridian_jax.errors import InputError, check_bool, check_choice, check_int
+from meridian_jax.scheduler import Policy, SpeculationConfig, load_config
+
+RuleName = Literal["coupled", "rejection", "block"]
+Marker: TypeAlias = str | Sequence[int]
+
+MAX_BATCH_SIZE = 4096
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments that every method of `Decoder` takes.
+
+    Attributes:
+      max_new_tokens: the budget. A response also ends where the context does.
+      stop: a string, or several, at which to end.
+      seed: with a prompt's id, it keys the random stream.
+      temperature: 0 is greedy. None, here and for the next two, takes the checkpoint's.
+      top_k: 0 is off.
+      top_p: 1 is off.
+      samples: responses a prompt.
+      logprobs: keep each token's log-probability.
+      batch_size: responses decoded together.
+      rule: how drafts are verified when sampling.
+      strict: give every pass one shape, so that rounding cannot depend on the drafter or policy.
+      config: the scheduler's settings, or the path of a TOML file of them.
+      policy: overrides the config's: `fixed`, `guarded`, or a `Policy` of your own.
+      depth: overrides the config's baseline. 0 is plain decoding.
+      chat: treat text as a user's message, if the model has a chat template.
+      thinking: the template's `enable_thinking`. None leaves its default.
+      date: what the template reads as today. It is fixed, so that a seed keeps its meaning.
+      markers: the text or ids that open and close thinking. None takes `<think>` and `</think>`
+        if the tokenizer has them.
+    """
+
+    max_new_tokens: int = 256
+    stop: str | Sequence[str] = ()
+    seed: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    samples: int = 1
+    logprobs: bool = False
+    batch_size: int = 1
+    rule: RuleName = "coupled"
+    strict: bool = False
+    config: SpeculationConfig | str | os.PathLike[str] | None = None
+    policy: str | Policy | None = None
+    depth: int | None = None
+    chat: bool = True
+    thinking: bool | None = None
+    date: datetime.date = datetime.date(2026, 1, 1)
+    markers: tuple[Marker, Marker] | None = None
+
+    def __post_init__(self) -> None:
+        check_int("max_new_tokens", self.max_new_tokens, 1)
+        check_int("seed", self.seed, 0)
+        check_int("samples", self.samples, 1)
+        check_int("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        check_choice("rule", self.rule, get_args(RuleName))
+        for name in ("logprobs", "strict", "chat"):
+            check_bool(name, getattr(self, name))
+        if self.thinking is not None:
+            check_bool("thinking", self.thinking)
+        if not isinstance(self.date, datetime.date):
+            raise InputError(f"date must be a datetime.date, not {self.date!r}")
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise InputError(f"stop must hold text that is not empty, not {self.stop!r}")
+        if self.markers is not None and not (
+            isinstance(self.markers, list | tuple) and len(self.markers) == 2
+        ):
+            raise InputError(f"markers must be a start and an end, not {self.markers!r}")
+        if isinstance(self.config, str | os.PathLike):
+            object.__setattr__(self, "config", load_config(self.config))
+        if not isinstance(self.config, SpeculationConfig | None):
+            raise InputError(f"config must be a SpeculationConfig or a path, not {self.config!r}")
+        self.sampling(Sampling())  # These two check the settings that they override.
+        self.speculation(SpeculationConfig())
+
+    @classmethod
+    def from_keywords(cls, **keywords: Any) -> Self:
+        """Like the constructor, but a misspelt name gets a suggestion."""
+        for name in keywords:
+            check_choice("option", name, [field.name for field in dataclasses.fields(cls)])
+        return cls(**keywords)
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        """`stop` as a sequence."""
+        return self.stop if isinstance(self.stop, list | tuple) else [self.stop]  # type: ignore[list-item]
+
+    def sampling(self, default: Sampling) -> Sampling:
+        """`default`, with the settings that were given."""
+        given = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p")}
+        return dataclasses.replace(default, **{k: v for k, v in given.items() if v is not None})
+
+    def speculation(self, default: SpeculationConfig) -> SpeculationConfig:
+        """`config`, or else `default`, with `policy` and `depth` if they were given."""
+        config = self.config if isinstance(self.config, SpeculationConfig) else default
+        if self.policy is not None and not isinstance(self.policy, Policy):
+            config = dataclasses.replace(config, policy=self.policy)  # type: ignore[arg-type]
+        return config if self.depth is None else config.with_depth(self.depth)

@@ -1,0 +1,93 @@
+"""Putting a request into a row of the batch: prefill its prompt alone, then copy it in."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from meridian_jax.decoding.sampling import Sampler
+from meridian_jax.decoding.state import Caches, Finish, Plan, Rows, State, Weights
+from meridian_jax.drafters import Block
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """One response to decode.
+
+    Attributes:
+      id: with the seed and `sample`, it chooses the random stream.
+      sample: which of the prompt's responses this is, from 0.
+      prompt: at least one token id.
+      opening: the end of the prompt that no message wrote. It decides the first phase.
+      limit: the length of prompt and response together at which to stop.
+      key: [2] uint32, the random stream.
+    """
+
+    id: str
+    sample: int = 0
+    prompt: tuple[int, ...]
+    opening: tuple[int, ...] = ()
+    limit: int
+    key: np.ndarray
+
+
+def new_row(plan: Plan, request: Request, capacity: int) -> Rows:
+    """A batch of one that holds `request`, in prefill."""
+    length = len(request.prompt)
+    if not 0 < length < request.limit <= capacity:
+        raise ValueError(f"need 0 < prompt {length} < limit {request.limit} <= room {capacity}")
+    row = (
+        np.pad(np.array([request.prompt], np.int32), ((0, 0), (0, capacity - length))),
+        *np.array([[length], [request.limit], [Finish.RUNNING]], np.int32),
+        request.key[None],
+        np.full(1, np.nan, np.float32),
+        np.array([plan.vocab_size], np.int32),
+        plan.router.init(request.opening),
+        plan.policy.init(1),
+    )
+    return Rows(*jax.device_put(row))
+
+
+def empty_caches(weights: Weights, batch: int, capacity: int) -> Caches:
+    """The caches of rows that have read nothing."""
+    target, drafter = weights
+    drafter_state = None if drafter is None else drafter.init(batch, capacity)
+    return Caches(target.init_cache(batch, capacity), drafter_state)
+
+
+def empty_state(weights: Weights, plan: Plan, sampler: Sampler, batch: int, capacity: int) -> State:
+    """A batch whose rows have all finished, and so are free."""
+    idle = Request(id="", prompt=(0,), limit=2, key=np.zeros(2, np.uint32))
+    row = new_row(plan, idle, capacity)._replace(finish=jnp.full(1, Finish.STOP, jnp.int32))
+    rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, batch, axis=0), row)
+    return State(rows, empty_caches(weights, batch, capacity), sampler, plan)
+
+
+def prefill(weights: Weights, caches: Caches, tokens: Array, start: Array, count: Array) -> Caches:
+    """Both models read a piece of prompt: the first `count` [B] of `tokens` [B, W], at `start`.
+
+    They are to read all of a prompt but its last token, which is the first anchor.
+    """
+    target, drafter = weights
+    block = Block(tokens, start, count, is_prompt=True)
+    drafter_state = None if drafter is None else drafter.commit(caches.drafter, block)
+    return Caches(target(tokens, start, caches.target)[1], drafter_state)
+
+
+def admit(state: State, slot: ArrayLike, row: Rows, caches: Caches) -> State:
+    """Overwrites all of row `slot`, so that nothing of its last request remains."""
+    rows, caches = jax.tree.map(
+        lambda batch, one: jax.lax.dynamic_update_index_in_dim(batch, one, slot, axis=0),
+        (state.rows, state.caches),
+        (row, caches),
+    )
+    return dataclasses.replace(state, rows=rows, caches=caches)
+
+
+def retire(state: State, slot: ArrayLike) -> State:
+    """Stops row `slot`."""
+    finish = state.rows.finish.at[slot].set(Finish.STOP)
+    return dataclasses.replace(state, rows=state.rows._replace(finish=finish))

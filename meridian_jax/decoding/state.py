@@ -1,0 +1,121 @@
+"""What the step reads and writes, split by what causes a compile.
+
+B is the batch, T the capacity, K the deepest draft and V the vocabulary.
+"""
+
+import dataclasses
+import enum
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from meridian_jax.decoding.sampling import Sampler
+from meridian_jax.drafters import Drafter
+from meridian_jax.models import LanguageModel
+from meridian_jax.scheduler import Policy, Router
+from meridian_jax.scheduler.phase import RouterState
+from pallas_kernels import Rule
+
+
+class Weights(NamedTuple):
+    """The models. They are arguments of the step, so no program holds a copy."""
+
+    target: LanguageModel
+    drafter: Drafter | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What is fixed when the step compiles.
+
+    Attributes:
+      vocab_size: V, the width of the target's logits.
+      policy: how deep to draft.
+      rule: how to verify when sampling.
+      router: the phase markers.
+      stop_ids: tokens that end a response.
+      strict_depth: if given, every pass of the target has room for exactly this many drafts.
+    """
+
+    vocab_size: int
+    policy: Policy
+    rule: Rule = "coupled"
+    router: Router = dataclasses.field(default_factory=Router)
+    stop_ids: tuple[int, ...] = ()
+    strict_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.strict_depth is not None and self.strict_depth < self.policy.max_depth:
+            raise ValueError(f"{self.policy} drafts deeper than strict_depth = {self.strict_depth}")
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The depths that have a compiled pass, rising to K. A cycle runs the least that fits."""
+        if self.strict_depth is not None:
+            return (self.strict_depth,)
+        deepest = self.policy.max_depth
+        return (*(2**n - 1 for n in range(deepest.bit_length())), deepest)
+
+
+class Finish(enum.IntEnum):
+    """Why a row has stopped."""
+
+    RUNNING = 0
+    STOP = 1
+    LENGTH = 2
+    ERROR = 3  # The target's logits were no distribution.
+
+
+class Caches(NamedTuple):
+    """What the models remember of each row's text before its anchor."""
+
+    target: Any
+    drafter: Any
+
+
+class Rows(NamedTuple):
+    """Each row's request. Every leaf leads with the batch axis."""
+
+    tokens: Array  # [B, T] int32, the prompt and the response so far
+    length: Array  # [B] int32, how many are real; the last is the anchor
+    limit: Array  # [B] int32, the length at which the response ends, at most T
+    finish: Array  # [B] int32, a Finish
+    key: Array  # [B, 2] uint32, the request's random stream
+    entropy: Array  # [B] float32, of the distribution that the anchor was drawn from
+    support: Array  # [B] int32, how many tokens survived that distribution's filters
+    router: RouterState
+    policy: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """A batch of requests between two steps."""
+
+    rows: Rows
+    caches: Caches
+    sampler: Sampler
+    plan: Plan = jax.tree.static()
+
+    @property
+    def rule(self) -> Rule:
+        """The rule that runs. At temperature 0 all of them are `greedy`."""
+        return "greedy" if self.sampler.greedy else self.plan.rule
+
+
+class Info(NamedTuple):
+    """What one step did. A row that had finished commits no token."""
+
+    phase: Array  # [B] int32, the Phase before the step; PREFILL means that it was no cycle
+    depth: Array  # [B] int32, drafts wanted
+    basis: Array  # [B] int32, the hook's Basis
+    guard: Array  # [B] int32, the GuardStatus
+    drafter_fault: Array  # [B] bool, an id outside the vocabulary or a confidence outside [0, 1]
+    proposed: Array  # [B] int32, drafts verified, up to an accepted stop token
+    accepted: Array  # [B] int32, drafts committed
+    count: Array  # [B] int32, tokens committed
+    tokens: Array  # [B, K + 1] int32
+    logprobs: Array  # [B, K + 1] float32, the target's, before temperature and filters
+    phases: Array  # [B, K + 1] int32, each token's Phase
+    finish: Array  # [B] int32, the Finish after the step

@@ -1,0 +1,98 @@
+"""One pure, batched cycle of speculative decoding."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from meridian_jax.decoding.drafting import Drafts, draft
+from meridian_jax.decoding.keys import cycle_keys
+from meridian_jax.decoding.state import Caches, Finish, Info, Plan, Rows, State, Weights
+from meridian_jax.decoding.verifying import Verified, verify
+from meridian_jax.drafters import Block
+from meridian_jax.scheduler import Decision, Observation, Outcome
+from meridian_jax.scheduler.phase import is_decoding
+
+
+def step(weights: Weights, state: State) -> tuple[State, Info]:
+    """Schedules, drafts, verifies and commits. Every running row gains at least one token.
+
+    A row in prefill drafts nothing, so its first step reads the prompt's last token and gives the
+    response's first. Donate `state` when jitting this, and the caches are updated in place.
+    """
+    plan, before = state.plan, state.rows
+    keys = cycle_keys(before.key, before.length, plan.depths[-1] + 1, state.rule)
+
+    decision = _schedule(plan, before)
+    drafter_state, drafts = draft(weights.drafter, state, decision.depth, keys)
+    target_cache, verified = verify(weights.target, state, drafts, keys)
+    rows, info = _commit(plan, before, decision, drafts, verified)
+
+    if weights.drafter is not None:
+        block = Block(drafts.block, before.length - 1, info.count, is_prompt=False)
+        drafter_state = weights.drafter.commit(drafter_state, block)
+    return dataclasses.replace(state, rows=rows, caches=Caches(target_cache, drafter_state)), info
+
+
+def _schedule(plan: Plan, rows: Rows) -> Decision:
+    """The policy's depth, cut so that the drafts and the target's own token fit the budget."""
+    phase = rows.router.phase
+    decision = plan.policy.decide(rows.policy, Observation(phase, rows.entropy, rows.support))
+    room = jnp.minimum(rows.limit - rows.length - 1, plan.policy.max_depth)
+    drafting = is_decoding(phase) & (rows.finish == Finish.RUNNING)
+    return decision._replace(depth=jnp.where(drafting, jnp.clip(decision.depth, 0, room), 0))
+
+
+def _commit(
+    plan: Plan, rows: Rows, decision: Decision, drafts: Drafts, verified: Verified
+) -> tuple[Rows, Info]:
+    count, finish = _cut(plan, rows, verified)
+    accepted = jnp.minimum(verified.accepted, count)
+    proposed = jnp.where(count > verified.accepted, drafts.lengths, accepted)
+    router, phases = plan.router.read(rows.router, verified.tokens, count, finish != Finish.RUNNING)
+
+    batch, offsets = jnp.arange(len(count)), jnp.arange(verified.tokens.shape[1])
+    positions = batch[:, None], rows.length[:, None] + offsets
+    after = rows._replace(
+        tokens=rows.tokens.at[positions].set(verified.tokens, mode="drop"),
+        length=rows.length + count,
+        finish=finish,
+        entropy=verified.entropy[batch, verified.accepted],
+        support=verified.support[batch, verified.accepted],
+        router=router,
+        policy=plan.policy.update(rows.policy, Outcome(proposed, accepted)),
+    )
+    return after, Info(
+        phase=rows.router.phase,
+        depth=decision.depth,
+        basis=decision.basis,
+        guard=decision.guard,
+        drafter_fault=drafts.fault,
+        proposed=proposed,
+        accepted=accepted,
+        count=count,
+        tokens=verified.tokens,
+        logprobs=verified.logprobs,
+        phases=phases,
+        finish=finish,
+    )
+
+
+def _cut(plan: Plan, rows: Rows, verified: Verified) -> tuple[Array, Array]:
+    """How many tokens each row commits, and its Finish. A stop token stays; a broken one goes."""
+    offered = verified.accepted + 1
+    stop = _first(jnp.isin(verified.tokens, jnp.array(plan.stop_ids, jnp.int32)))
+    broken = _first(~verified.sound)
+    count = jnp.minimum(offered, jnp.minimum(stop + 1, broken))
+    finish = jnp.select(
+        [stop < count, count < offered, rows.length + count >= rows.limit],
+        [jnp.int32(Finish.STOP), jnp.int32(Finish.ERROR), jnp.int32(Finish.LENGTH)],
+        jnp.int32(Finish.RUNNING),
+    )
+    running = rows.finish == Finish.RUNNING
+    return jnp.where(running, count, 0), jnp.where(running, finish, rows.finish)
+
+
+def _first(flags: Array) -> Array:
+    """The index of each row's first True, or its width."""
+    return jnp.cumprod(~flags, axis=1, dtype=jnp.int32).sum(axis=1, dtype=jnp.int32)

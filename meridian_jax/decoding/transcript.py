@@ -1,0 +1,87 @@
+"""One response on the host as it grows: its tokens, its cycles and its text."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from meridian_jax.decoding.response import Cycle
+from meridian_jax.decoding.slots import Request
+from meridian_jax.decoding.state import Finish
+from meridian_jax.scheduler import Basis, GuardStatus, Phase
+
+
+class Transcript:
+    """Takes in a row's steps, and ends the response at the token that completes a stop string.
+
+    Args:
+      request: what is being decoded.
+      decode: token ids to text.
+      stop: the stop strings.
+    """
+
+    def __init__(
+        self, request: Request, decode: Callable[[Sequence[int]], str], stop: Sequence[str] = ()
+    ) -> None:
+        self.request, self._decode, self._stop = request, decode, stop
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.token_phases: list[str] = []
+        self.cycles: list[Cycle] = []
+        self.prefill_seconds = 0.0
+        self.finish = Finish.RUNNING
+        self.met_stop_string = False
+
+    @property
+    def finished(self) -> bool:
+        """Whether no more will come."""
+        return self.finish != Finish.RUNNING
+
+    @property
+    def text(self) -> str:
+        """The text without its stop token or stop string. Later steps only add to it."""
+        ends_in_stop_token = self.finish == Finish.STOP and not self.met_stop_string
+        text = self._decode(self.token_ids[:-1] if ends_in_stop_token else self.token_ids)
+        if self.finished:
+            return text[: min((text.find(s) for s in self._stop if s in text), default=None)]
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # The first bytes of a character.
+        begun = (n for stop in self._stop for n in range(len(stop)) if text.endswith(stop[:n]))
+        return text[: len(text) - max(begun, default=0)]
+
+    def record(self, info: Any, seconds: float) -> None:
+        """Takes in one step's Info for this row, as Python values."""
+        if self.finished:
+            return
+        self.finish, count = Finish(info.finish), info.count
+        if (through_stop := self._through_stop_string(info.tokens[:count])) is not None:
+            self.finish, self.met_stop_string, count = Finish.STOP, True, through_stop
+        phases = [Phase(phase).name.lower() for phase in info.phases[:count]]
+        self.token_ids += info.tokens[:count]
+        self.logprobs += info.logprobs[:count]
+        self.token_phases += phases
+        if info.phase == Phase.PREFILL:
+            self.prefill_seconds += seconds
+        elif count:
+            accepted = min(info.accepted, count)
+            cycle = Cycle(
+                phase=phases[0] if len(set(phases)) == 1 else "straddle",
+                depth=info.depth,
+                proposed=info.proposed if count > accepted else accepted,
+                accepted=accepted,
+                committed=count,
+                basis=Basis(info.basis),
+                guard=GuardStatus(info.guard),
+                drafter_fault=info.drafter_fault,
+                seconds=seconds,
+            )
+            self.cycles.append(cycle)
+
+    def _through_stop_string(self, tokens: list[int]) -> int | None:
+        """How many of `tokens` it takes to complete a stop string, if they do."""
+
+        def stops(count: int) -> bool:
+            text = self._decode(self.token_ids + tokens[:count])
+            return any(stop in text for stop in self._stop)
+
+        most = len(tokens) - (self.finish == Finish.STOP)  # A stop token is not text.
+        if not self._stop or not stops(most):
+            return None
+        return next(count for count in range(1, most + 1) if stops(count))

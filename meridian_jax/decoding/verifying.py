@@ -1,0 +1,63 @@
+"""The step's pass of the target over the drafts, and the rule's verdict on them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import pallas_kernels
+from meridian_jax.decoding.drafting import Drafts
+from meridian_jax.decoding.sampling import is_distribution
+from meridian_jax.decoding.state import State
+from meridian_jax.models import LanguageModel
+
+
+class Verified(NamedTuple):
+    """The accepted drafts and then the target's own token. Later columns mean nothing."""
+
+    accepted: Array  # [B] int32
+    tokens: Array  # [B, K + 1] int32
+    logprobs: Array  # [B, K + 1] float32, before temperature and filters
+    entropy: Array  # [B, K + 1] float32, after them
+    support: Array  # [B, K + 1] int32, tokens that survive them
+    sound: Array  # [B, K + 1] bool, the logits were a distribution
+
+
+def verify(
+    target: LanguageModel, state: State, drafts: Drafts, keys: Array
+) -> tuple[Any, Verified]:
+    """Runs the smallest compiled pass that holds every row's drafts. Returns the new cache too."""
+    depths = state.plan.depths
+    passes = [functools.partial(_verify_at, depth, target, state, drafts, keys) for depth in depths]
+    smallest = jnp.sum(jnp.array(depths) < drafts.lengths.max())
+    return jax.lax.switch(smallest, passes, state.caches.target)
+
+
+def _verify_at(
+    depth: int, target: LanguageModel, state: State, drafts: Drafts, keys: Array, cache: Any
+) -> tuple[Any, Verified]:
+    block = drafts.block[:, : depth + 1]
+    states, cache = target(block, state.rows.length - 1, cache)
+    raw = target.logits(states)
+    logits = state.sampler(raw)
+    accepted, token = pallas_kernels.verify(
+        logits,
+        block[:, 1:],
+        drafts.lengths,
+        keys[:, : depth + 1],
+        rule=state.rule,
+        draft_logits=None if drafts.logits is None else drafts.logits[:, :depth],
+    )
+    tokens = jnp.roll(block, -1, axis=1).at[jnp.arange(len(block)), accepted].set(token)
+    chosen = jnp.take_along_axis(raw, tokens[..., None], axis=-1)[..., 0]
+    logprobs = chosen - pallas_kernels.probe(raw).logsumexp
+    if state.sampler.greedy:
+        entropy, support = jnp.zeros_like(logprobs), jnp.ones_like(tokens)
+    else:
+        entropy = pallas_kernels.probe(logits).entropy
+        support = (logits > -jnp.inf).sum(axis=-1, dtype=jnp.int32)
+    columns = tokens, logprobs, entropy, support, is_distribution(raw)
+    padding = (0, 0), (0, state.plan.depths[-1] - depth)
+    return cache, Verified(accepted, *(jnp.pad(column, padding) for column in columns))

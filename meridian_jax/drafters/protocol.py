@@ -1,0 +1,88 @@
+"""What a drafter is. B is the batch, T the capacity, K the deepest draft and V the vocabulary."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax.numpy as jnp
+from jax import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a drafter is asked to continue.
+
+    Attributes:
+      tokens: [B, T] int32, the prompt and the response so far.
+      length: [B] int32, how many of them are real. The last is the anchor, which the target has
+        chosen but not yet read.
+      depth: [B] int32, how many drafts each row wants, from 0 to K.
+      max_depth: K.
+      draw: given the drafter's logits [B, any vocabulary size] for draft number `index` [B],
+        returns a token [B] and the logits [B, V] that it was drawn from. It applies the run's
+        temperature and filters, and the noise that the rule expects.
+    """
+
+    tokens: Array
+    length: Array
+    depth: Array
+    max_depth: int
+    draw: Callable[[Array, Array], tuple[Array, Array]]
+
+    def window(self, start: Array, width: int) -> Array:
+        """The `width` tokens from `start` [B] on, with -1 wherever the text has none."""
+        positions = start[:, None] + jnp.arange(width)
+        real = (positions >= 0) & (positions < self.length[:, None])
+        return jnp.where(real, jnp.take_along_axis(self.tokens, positions, 1, mode="clip"), -1)
+
+
+class Proposal(NamedTuple):
+    """A chain of drafts a row."""
+
+    tokens: Array  # [B, K] int32
+    lengths: Array | None = None  # [B] int32, for a drafter that may have fewer than were wanted
+    logits: Array | None = None  # [B, K, V], exactly those that sampled tokens were drawn from
+    confidence: Array | None = None  # [B, K] in [0, 1]; number k must not depend on token k
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Tokens that the target has just read: a piece of the prompt, or an anchor and its drafts.
+
+    Attributes:
+      tokens: [B, W] int32.
+      start: [B] int32, the position of the first.
+      count: [B] int32, how many of them stand. The rest are padding or rejected.
+      is_prompt: whether this is prefill.
+    """
+
+    tokens: Array
+    start: Array
+    count: Array
+    is_prompt: bool
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    """A pytree of weights, whose methods are traced inside the step.
+
+    Its state is any pytree whose leaves lead with the batch axis. `propose` is skipped while no
+    row wants a draft; `commit` sees every block.
+    """
+
+    @property
+    def name(self) -> str:
+        """What provenance calls it."""
+
+    @property
+    def deterministic(self) -> bool:
+        """Whether the text alone decides its drafts. The entropy ceiling needs that."""
+
+    def init(self, batch: int, capacity: int) -> Any:
+        """The state of rows that have read nothing."""
+
+    def propose(self, state: Any, context: Context) -> tuple[Any, Proposal]:
+        """Drafts the tokens that follow each row's anchor."""
+
+    def commit(self, state: Any, block: Block) -> Any:
+        """Learns which tokens stand."""

@@ -1,0 +1,7 @@
+"""Measurements of decoding."""
+
+from meridian_jax.measuring.bench import bench
+from meridian_jax.measuring.bench_report import BenchReport
+from meridian_jax.measuring.ratios import Ratio
+
+__all__ = ["BenchReport", "Ratio", "bench"]

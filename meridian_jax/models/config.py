@@ -1,0 +1,186 @@
+"""A Llama-family architecture, read from Hugging Face's config.json."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from meridian_jax.errors import InputError, check_bool, check_int, check_number
+
+Json = Mapping[str, Any]
+
+# What transformers assumes for a key that the file leaves out. None means derived.
+_DEFAULTS: Json = {
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
+_FAMILIES: Mapping[str, tuple[str, Json]] = {
+    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
+    "qwen2": ("Qwen2ForCausalLM", {"num_key_value_heads": 32}),
+    "qwen3": ("Qwen3ForCausalLM", {"num_key_value_heads": 32, "head_dim": 128}),
+    "smollm3": (
+        "SmolLM3ForCausalLM",
+        {"num_key_value_heads": 4, "rope_theta": 2e6, "tie_word_embeddings": True},
+    ),
+}
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+)
+# Keys that change the computation, with the values that leave it as implemented here.
+_NEUTRAL: Mapping[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "quantization_config": (),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "use_sliding_window": (False,),
+    "dual_chunk_attention_config": (),
+    "attention_chunk_size": (),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "auto_map": (),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama3Scaling:
+    """Llama 3.1's stretching of the slow rotary frequencies."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """Everything that distinguishes Llama, Qwen2, Qwen3 and SmolLM3, and their sizes."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    context_length: int
+    rotary_layers: tuple[bool, ...]  # one a layer: whether it has rotary embeddings
+    rope_theta: float
+    rope_scaling: Llama3Scaling | None = None
+    norm_eps: float = 1e-6
+    tied_embeddings: bool = False
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+
+    @property
+    def num_layers(self) -> int:
+        """The number of decoder layers."""
+        return len(self.rotary_layers)
+
+    @classmethod
+    def from_hf(cls, raw: Json) -> Self:
+        """Reads config.json as transformers 4 or 5 spells it; refuses what is not implemented."""
+        family = _family(raw)
+        raw = {**_DEFAULTS, **_FAMILIES[family][1], **raw}
+        _refuse_unimplemented(raw)
+        for key in (*_SIZES, "max_position_embeddings"):
+            check_int(key, raw.get(key), 1)
+        for key in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
+            check_bool(key, raw[key])
+        check_number("rms_norm_eps", raw["rms_norm_eps"], 0)
+        heads = raw["num_attention_heads"]
+        kv_heads = raw["num_key_value_heads"] or heads
+        head_dim = raw["head_dim"] or raw["hidden_size"] // heads
+        check_int("num_key_value_heads", kv_heads, 1, heads)
+        check_int("head_dim", head_dim, 2)
+        if heads % kv_heads:
+            raise InputError(f"num_key_value_heads = {kv_heads} does not divide the {heads} heads")
+        theta, scaling = _rope(raw)
+        return cls(
+            vocab_size=raw["vocab_size"],
+            hidden_size=raw["hidden_size"],
+            intermediate_size=raw["intermediate_size"],
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_dim=head_dim,
+            context_length=raw["max_position_embeddings"],
+            rotary_layers=_rotary_layers(raw),
+            rope_theta=theta,
+            rope_scaling=scaling,
+            norm_eps=raw["rms_norm_eps"],
+            tied_embeddings=raw["tie_word_embeddings"],
+            qk_norm=family == "qwen3",
+            qkv_bias=family == "qwen2" or raw["attention_bias"],
+            attention_out_bias=family != "qwen2" and raw["attention_bias"],
+            mlp_bias=family in ("llama", "smollm3") and raw["mlp_bias"],
+        )
+
+
+def _family(raw: Json) -> str:
+    family = str(raw.get("model_type"))
+    supported = ", ".join(architecture for architecture, _ in _FAMILIES.values())
+    if family not in _FAMILIES:
+        named = f"model_type {family!r} ({raw.get('architectures')})"
+        raise InputError(f"{named} is not implemented; Meridian runs {supported}")
+    for architecture in raw.get("architectures") or ():
+        if architecture != _FAMILIES[family][0]:
+            raise InputError(
+                f"architecture {architecture!r} is not implemented for model_type {family!r}; "
+                f"Meridian runs {supported}"
+            )
+    return family
+
+
+def _refuse_unimplemented(raw: Json) -> None:
+    for key, neutral in _NEUTRAL.items():
+        if raw.get(key) is not None and raw[key] not in neutral:
+            raise InputError(f"{key} = {raw[key]!r} is not implemented")
+    # Qwen2 files carry a window that `use_sliding_window = false` turns off.
+    if raw.get("sliding_window") and "use_sliding_window" not in raw:
+        raise InputError(f"sliding_window = {raw['sliding_window']!r} is not implemented")
+    for kind in raw.get("layer_types") or ():
+        if kind != "full_attention":
+            raise InputError(f"layer_types holds {kind!r}, which is not implemented")
+
+
+def _rope(raw: Json) -> tuple[float, Llama3Scaling | None]:
+    where = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+    if not isinstance(raw.get(where) or {}, dict):
+        raise InputError(f"{where} must be an object, not {raw[where]!r}")
+    rope = dict(raw.get(where) or {})
+    theta = rope.pop("rope_theta", raw["rope_theta"])
+    check_number("rope_theta", theta, 1)
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    if kind not in ("default", "llama3"):
+        raise InputError(f"{where} of type {kind!r} is not implemented; 'llama3' is")
+    keys = [field.name for field in dataclasses.fields(Llama3Scaling)] if kind == "llama3" else []
+    for key in keys:
+        check_number(f"{where}.{key}", rope.get(key), 0)
+    for key, value in rope.items():
+        if key not in keys and value not in _NEUTRAL.get(key, ()):
+            raise InputError(f"{where}.{key} = {value!r} is not implemented")
+    return float(theta), Llama3Scaling(*(rope[key] for key in keys)) if keys else None
+
+
+def _rotary_layers(raw: Json) -> tuple[bool, ...]:
+    layers = raw["num_hidden_layers"]
+    if raw["model_type"] != "smollm3":
+        return (True,) * layers
+    listed = raw.get("no_rope_layers")  # Despite its name, 1 marks a layer that has rope.
+    if listed is None:
+        interval = raw.get("no_rope_layer_interval", 4)
+        check_int("no_rope_layer_interval", interval, 1)
+        listed = [(layer + 1) % interval for layer in range(layers)]
+    if not isinstance(listed, list) or len(listed) < layers:
+        raise InputError(f"no_rope_layers must list all {layers} layers, not {listed!r}")
+    return tuple(map(bool, listed[:layers]))

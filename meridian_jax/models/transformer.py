@@ -1,0 +1,152 @@
+"""One decoder for Llama, Qwen2, Qwen3 and SmolLM3. Modules hold weights and nothing else.
+
+Weights, the operands of their products and the cache have the model's dtype. The residual
+stream, norms, softmax and logits are always float32.
+"""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from meridian_jax.models import attention, rope
+from meridian_jax.models.attention import LayerCache
+from meridian_jax.models.config import ModelConfig
+from meridian_jax.models.linear import Linear
+
+Cache: TypeAlias = tuple[LayerCache, ...]
+
+
+class Tensors:
+    """Builds modules from tensors that have Hugging Face's names."""
+
+    def __init__(
+        self, read: Callable[[str], np.ndarray], dtype: DTypeLike, tile: int | None
+    ) -> None:
+        self.read, self.dtype, self.tile = read, dtype, tile
+
+    def linear(self, *names: str, bias: bool = False) -> Linear:
+        """One product for all of `names`, whose outputs lie side by side."""
+
+        def joined(suffix: str) -> np.ndarray:
+            parts = [self.read(f"{name}.{suffix}") for name in names]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+        biases = joined("bias") if bias else None
+        return Linear(joined("weight"), biases, dtype=self.dtype, tile=self.tile)
+
+    def norm(self, name: str, eps: float) -> "RMSNorm":
+        """The norm called `name`."""
+        return RMSNorm(self.read(f"{name}.weight"), eps)
+
+
+class RMSNorm(nnx.Module):
+    """Root-mean-square normalisation of the last axis."""
+
+    def __init__(self, scale: np.ndarray, eps: float) -> None:
+        self.scale = nnx.Param(jax.device_put(scale.astype(np.float32)))
+        self.eps = eps
+
+    def __call__(self, x: Array) -> Array:
+        """Keeps the shape."""
+        return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.eps) * self.scale[...]
+
+
+class Layer(nnx.Module):
+    """Grouped-query attention, then a gated feed-forward part."""
+
+    def __init__(self, config: ModelConfig, index: int, tensors: Tensors) -> None:
+        name, eps = f"model.layers.{index}", config.norm_eps
+        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
+        self.config = config
+        self.attention_norm = tensors.norm(f"{name}.input_layernorm", eps)
+        self.qkv = tensors.linear(*(f"{attn}.{x}_proj" for x in "qkv"), bias=config.qkv_bias)
+        self.q_norm = tensors.norm(f"{attn}.q_norm", eps) if config.qk_norm else None
+        self.k_norm = tensors.norm(f"{attn}.k_norm", eps) if config.qk_norm else None
+        self.out = tensors.linear(f"{attn}.o_proj", bias=config.attention_out_bias)
+        self.mlp_norm = tensors.norm(f"{name}.post_attention_layernorm", eps)
+        self.gate_up = tensors.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj", bias=config.mlp_bias)
+        self.down = tensors.linear(f"{mlp}.down_proj", bias=config.mlp_bias)
+
+    @jax.jit  # Layers are alike, so this traces and lowers one of them, not all.
+    def __call__(
+        self, x: Array, cache: LayerCache, positions: Array, rotation: rope.Rotation | None
+    ) -> tuple[Array, LayerCache]:
+        """Advances the residual stream `x` [B, W, hidden], and stores its keys and values."""
+        config = self.config
+        heads = self.qkv(self.attention_norm(x)).reshape(*positions.shape, -1, config.head_dim)
+        q, k, v = jnp.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], 2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if rotation is not None:
+            q, k = rotation.apply(q), rotation.apply(k)
+        cache = attention.write(cache, k, v, positions)
+        x += self.out(attention.attend(q, cache, positions))
+        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
+        return x + self.down(jax.nn.silu(gate) * up), cache
+
+
+class Transformer(nnx.Module):
+    """A `LanguageModel`, over a cache that the caller owns.
+
+    Layers are unrolled: a scan over stacked weights would copy each layer's weights on a CPU.
+    """
+
+    def __init__(self, config: ModelConfig, tensors: Tensors) -> None:
+        self.config = config
+        self.embedding = tensors.linear("model.embed_tokens")
+        self.layers = nnx.List([Layer(config, i, tensors) for i in range(config.num_layers)])
+        self.norm = tensors.norm("model.norm", config.norm_eps)
+        self.head = None if config.tied_embeddings else tensors.linear("lm_head")
+
+    def init_cache(self, batch: int, capacity: int) -> Cache:
+        """An empty cache with room for `capacity` positions a row."""
+        shape = batch, capacity, self.config.num_kv_heads, self.config.head_dim
+        return tuple(attention.init_cache(*shape, self.embedding.weight.dtype) for _ in self.layers)
+
+    def __call__(self, tokens: Array, start: Array, cache: Cache) -> tuple[Array, Cache]:
+        """Runs `tokens` [B, W] at positions `start` [B] onward; returns states [B, W, hidden]."""
+        positions = start[:, None] + jnp.arange(tokens.shape[1])
+        rotation = rope.rotation(self.config, positions)
+        x, written = self.embedding.embed(tokens), []
+        for layer, past, rotary in zip(self.layers, cache, self.config.rotary_layers, strict=True):
+            x, present = layer(x, past, positions, rotation if rotary else None)
+            written.append(present)
+        return x, tuple(written)
+
+    def logits(self, states: Array) -> Array:
+        """[..., hidden] to [..., vocabulary] float32."""
+        return (self.embedding if self.head is None else self.head)(self.norm(states))
+
+
+def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """The name and shape of every tensor that `Transformer` reads."""
+    hidden, wide = config.hidden_size, config.intermediate_size
+    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    products = {
+        "self_attn.q_proj": (queries, hidden, config.qkv_bias),
+        "self_attn.k_proj": (keys, hidden, config.qkv_bias),
+        "self_attn.v_proj": (keys, hidden, config.qkv_bias),
+        "self_attn.o_proj": (hidden, queries, config.attention_out_bias),
+        "mlp.gate_proj": (wide, hidden, config.mlp_bias),
+        "mlp.up_proj": (wide, hidden, config.mlp_bias),
+        "mlp.down_proj": (hidden, wide, config.mlp_bias),
+    }
+    layer: dict[str, tuple[int, ...]] = {
+        "input_layernorm.weight": (hidden,),
+        "post_attention_layernorm.weight": (hidden,),
+        **{f"self_attn.{x}_norm.weight": (config.head_dim,) for x in "qk" if config.qk_norm},
+        **{f"{name}.weight": (out, in_) for name, (out, in_, _) in products.items()},
+        **{f"{name}.bias": (out,) for name, (out, _, bias) in products.items() if bias},
+    }
+    tables = ["model.embed_tokens"] + ([] if config.tied_embeddings else ["lm_head"])
+    return {
+        **{f"{name}.weight": (config.vocab_size, hidden) for name in tables},
+        **{f"model.layers.{i}.{k}": v for i in range(config.num_layers) for k, v in layer.items()},
+        "model.norm.weight": (hidden,),
+    }

@@ -1,0 +1,48 @@
+import json
+import os
+import shutil
+import socket
+
+import huggingface_hub  # noqa: F401  It must find its own cache before XDG_CACHE_HOME moves.
+import jax
+import pytest
+
+from tests.toys import THINKER
+
+# Compiling is most of the suite's time. Commands run in a subprocess are still fully optimised.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_compile_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_network(request, monkeypatch):
+    def refuse(*address):
+        pytest.fail(f"a default test tried the network: {address}")
+
+    if not request.node.get_closest_marker("hub"):
+        monkeypatch.setattr(socket, "getaddrinfo", refuse)
+
+
+@pytest.fixture
+def edited(tmp_path):
+    """Copies a checkpoint, with some keys of one JSON file changed."""
+
+    def copy(source=THINKER, file="config.json", **changes):
+        folder = shutil.copytree(source, tmp_path / f"copy{len(list(tmp_path.iterdir()))}")
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | changes))
+        return folder
+
+    return copy
+
+
+@pytest.fixture
+def no_loading(monkeypatch):
+    """Fails the test if it reads any weights."""
+    monkeypatch.setattr(
+        "meridian_jax.models.Checkpoint.load", lambda *_: pytest.fail("weights were loaded")
+    )

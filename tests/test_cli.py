@@ -1,0 +1,131 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from meridian_jax.cli.main import main
+from tests.toys import RECORDED, THINKER
+
+TINY = [f"--target={THINKER}", "--dtype=float32", "--temperature=0", "--depth=1"]
+CASE = RECORDED[0]
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    path = tmp_path / "sums.jsonl"
+    path.write_text("\n".join(json.dumps({"turns": [case["prompt"]]}) for case in RECORDED))
+    return path
+
+
+def test_generate_streams_the_text_and_then_reports(capsys):
+    assert main(["generate", *TINY, f"--prompt={CASE['prompt']}"]) == 0
+    out, err = capsys.readouterr()
+    assert out == CASE["greedy_text"].replace("<|im_end|>", "\n")
+    assert all(part in err for part in ("tokens a second", "accepted length", "guarded at depth 1"))
+
+
+def test_json_is_one_object_a_line_in_prompt_order(capsys, prompts, tmp_path):
+    (tmp_path / "flags").write_text("\n".join([*TINY, "--json", "--samples=2", "--logprobs"]))
+    assert main(["generate", f"--flagfile={tmp_path}/flags", f"--prompts={prompts}", "--rows=2"]) == 0
+    records = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(r["id"], r["sample"]) for r in records] == [(f"sums:{i}", n) for i in (0, 1) for n in (0, 1)]
+    first = records[0]
+    assert (first["token_ids"], first["finish_reason"]) == (CASE["greedy_ids"], "stop")
+    assert len(first["logprobs"]) == len(first["token_ids"])
+    lists = "phases", "proposal_lengths", "accepted_draft_lengths", "acceptance_lengths"
+    assert len({len(first[name]) for name in lists}) == 1
+    assert (first["bypassed"], first["provenance"]["kind"]) == (False, "measured")
+
+
+def test_bench_compares_each_policy_with_plain_decoding(capsys, prompts):
+    arguments = ["bench", *TINY, f"--prompts={prompts}", "--rows=2", "--max_new_tokens=40"]
+    assert main([*arguments, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    modes = report["modes"]
+    assert list(modes) == ["plain", "fixed", "guarded"]
+    assert modes["plain"]["ratio"]["mean"] == modes["plain"]["accepted_length"] == 1
+    guarded = modes["guarded"]
+    assert (list(guarded["ratio_by_prompt"]), guarded["same_text"]) == (["sums:0", "sums:1"], 1)
+    speedup = guarded["tokens_per_second"] / modes["plain"]["tokens_per_second"]
+    assert guarded["ratio"]["mean"] == pytest.approx(speedup)
+    assert report["rounding"] == {"width": 2, "positions": 80, "flips": 0, "worst_logit_gap": 0}
+
+    assert main([*arguments, "--policy=fixed", "--repeats=1"]) == 0
+    table = capsys.readouterr().out
+    assert [line.split()[0] for line in table.splitlines()[:3]] == ["mode", "plain", "fixed"]
+    assert "worst logit gap" in table
+
+
+def refusal(capsys, *arguments):
+    assert main(arguments) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    return err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["--promt=a"], "promt"),
+        (["--prompt=a", "--depth=many"], "--depth"),
+        (["--prompt=a", "--dtype=float16"], "--dtype"),
+        (["--prompt=a", "--top_p=1.5"], "top_p"),
+        (["--prompt=a", "--date=soon"], "--date"),
+        (["--prompt=a", "--think_end=]"], "--think_start"),
+        (["--prompt=a", "--config=./absent.toml"], "absent.toml"),
+        (["--prompt=a", "--target=./absent"], "./absent"),
+        (["--prompt=a", "--drafter=./absent"], "./absent"),
+        (["--prompt=a", "b"], "'b'"),
+        (["--prompt=" + "cups " * 600], "context of 512"),
+        (["--prompts=absent.jsonl"], "absent.jsonl"),
+        (["--flagfile=absent.flags"], "absent.flags"),
+        ([], "--prompt"),
+    ],
+    ids=lambda value: f"{value!a:.40}",
+)
+@pytest.mark.parametrize("command", ["generate", "bench"])
+def test_bad_input_exits_with_2_and_one_message(capsys, no_loading, command, arguments, named):
+    assert named in refusal(capsys, command, *TINY, *arguments)
+
+
+def test_a_misspelt_command_gets_a_suggestion(capsys):
+    assert "did you mean 'generate'" in refusal(capsys, "generat")
+
+
+def test_a_drafter_with_another_tokenizer_is_refused(capsys, no_loading, edited):
+    model = json.loads((THINKER / "tokenizer.json").read_text())["model"]
+    model["vocab"] |= {"a": model["vocab"]["b"], "b": model["vocab"]["a"]}
+    drafter = edited(file="tokenizer.json", model=model)
+    assert "another tokenizer" in refusal(capsys, "generate", *TINY, "--prompt=a", f"--drafter={drafter}")
+
+
+def test_a_cut_off_drafter_is_refused_before_the_target_loads(capsys, no_loading, edited):
+    weights = edited() / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    message = refusal(capsys, "generate", *TINY, "--prompt=a", f"--drafter={weights.parent}")
+    assert f"{weights}: the file is cut off" in message
+
+
+def test_help_lists_a_commands_own_flags(capsys):
+    assert main(["bench", "--help"]) == 0
+    out = capsys.readouterr().out
+    assert "--repeats" in out
+    assert "--samples" not in out
+
+
+def test_a_second_process_finds_its_programs_on_disk(tmp_path):
+    command = [sys.executable, "-m", "meridian_jax", "generate", *TINY, "--drafter=none", "--prompt=a"]
+    settings = {
+        "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_LOG_COMPILES": "1",
+    }
+    first, second = (
+        subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True)
+        for _ in range(2)
+    )
+    hit = "cache hit for 'jit__apply'"
+    assert (first.stderr.count(hit), second.stderr.count(hit)) == (0, 2)
+    assert first.stdout == second.stdout

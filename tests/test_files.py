@@ -1,0 +1,127 @@
+"""The files that users write: TOML settings and prompts."""
+
+import datetime
+from pathlib import Path
+
+import pytest
+
+from meridian_jax import InputError, Options, Prompt, SpeculationConfig, load_config, read_prompts
+from meridian_jax.decoding.pair import DEFAULT_PAIR_CPU_DEPTH
+from meridian_jax.scheduler import Uncalibrated
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+PRIOR = """\
+[speculation]
+baseline_proposal_len = 4
+[speculation.acceptance_prior]
+think = 0.4
+output = 0.5
+harness = "a test"
+draft_checkpoint = "ngram"
+target_model = "some/model"
+thinking_mode = true
+recorded_on = 2026-12-25
+"""
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, text):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / name
+
+    return save
+
+
+def test_the_examples_load_and_hold_no_rate():
+    configs = {path.stem: load_config(path) for path in CONFIGS.glob("*.toml")}
+    assert configs["default"] == SpeculationConfig()
+    assert configs["smollm2_cpu"] == SpeculationConfig(baseline_proposal_len=DEFAULT_PAIR_CPU_DEPTH)
+    assert {config.acceptance_prior for config in configs.values()} == {Uncalibrated()}
+
+
+def test_a_prior_loads_with_its_provenance(saved):
+    text = "\ufeff" + (PRIOR + "output_by_position = [0.7]\ntop_k = 20\n").replace("\n", "\r\n")
+    prior = load_config(saved("a.toml", text)).acceptance_prior
+    assert (prior.think, prior.output, prior.output_by_position) == (0.4, 0.5, (0.7,))
+    assert (prior.provenance.recorded_on, prior.provenance.top_k) == (datetime.date(2026, 12, 25), 20)
+
+
+def test_a_prior_without_thinking_has_no_think(saved):
+    text = PRIOR.replace("think = 0.4\n", "").replace("true", "false")
+    assert load_config(saved("a.toml", text)).acceptance_prior.think is None
+
+
+@pytest.mark.parametrize("line", PRIOR.splitlines()[3:])
+def test_each_of_the_seven_keys_of_a_prior_is_required(saved, line):
+    with pytest.raises(InputError, match=line.split()[0]):
+        load_config(saved("a.toml", PRIOR.replace(line, "")))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[speculation]\nbasline_proposal_len = 3", "did you mean 'baseline_proposal_len'"),
+        ("[speculaton]", "did you mean 'speculation'"),
+        ("[speculation.guard]\nwindow = 3", "'window'"),
+        ("[speculation.cost]\ndraft_token_us = -1", "draft_token_us"),
+        ("[speculation]\npolicy = 'eager'", "policy 'eager'"),
+        ("[speculation]\nbaseline_proposal_len = 9", "max_proposal_len = 7"),
+        ("[speculation]\nuse_entropy_ceiling = 'no'", "use_entropy_ceiling"),
+        ("[speculation]\npolicy = ", "line 2|end of document"),
+        ("format_version = 2\n[future]", "format_version is 2"),
+        ("", r"no \[speculation\]"),
+        (PRIOR.replace("0.4", "1.4"), "think must be a number from 0 to 1"),
+        (PRIOR.replace("0.4", "nan"), "think must be a number from 0 to 1"),
+        (PRIOR.replace("true", "false"), "cannot have a 'think'"),
+        (PRIOR.replace("a test", " "), "harness"),
+        (PRIOR + "kind = 'synthetic'", "'kind'"),
+    ],
+)
+def test_a_bad_config_names_the_file_and_the_cause(saved, text, message):
+    with pytest.raises(InputError, match=rf"a\.toml: .*({message})"):
+        load_config(saved("a.toml", text))
+
+
+def test_options_override_the_file(saved):
+    options = Options(config=saved("a.toml", PRIOR), policy="fixed", depth=9)
+    config = options.speculation(SpeculationConfig())
+    assert (config.policy, config.baseline_proposal_len, config.max_proposal_len) == ("fixed", 9, 9)
+    assert config.acceptance_prior.output == 0.5
+
+
+def test_prompts_in_json_lines(saved):
+    lines = [
+        '\ufeff{"turns": ["a\u2028é", "later"], "extra": 1}',
+        "",
+        '{"question": "b", "id": 7}',
+        '{"prompt": [1, 2]}',
+        '{"messages": [{"role": "user", "content": "c"}]}',
+    ]
+    assert read_prompts(saved("set.jsonl", "\r\n".join(lines))) == [
+        Prompt("a\u2028é", "set:0"),
+        Prompt("b", "7"),
+        Prompt([1, 2], "set:2"),
+        Prompt([{"role": "user", "content": "c"}], "set:3"),
+    ]
+
+
+def test_prompts_in_text(saved):
+    assert read_prompts(saved("s.txt", "a\r\n\r\n{b}")) == [Prompt("a", "s:0"), Prompt("{b}", "s:1")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"prompt": "a"}\n\n{"prompt": "b', "line 3: not JSON"),
+        ('{"prompt": "a", "question": "b"}', "line 1: .*exactly one of"),
+        ('{"turns": "a"}', "line 1: turns"),
+        ('{"prompt": ""}', "line 1: the prompt is empty"),
+        ('{"messages": [{"role": "user"}]}', "line 1: .*'content'"),
+        (b"\xff\xfe{", "utf-8"),
+        ("\n", "holds no prompt"),
+    ],
+)
+def test_a_bad_prompt_file_names_the_line(saved, text, message):
+    with pytest.raises(InputError, match=rf"a\.jsonl.*{message}"):
+        read_prompts(saved("a.jsonl", text))
