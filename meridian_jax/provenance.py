@@ -38,7 +38,7 @@ class Measured:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            kinds = int | field.type if field.type == float | None else field.type  # type: ignore[operator]
+            kinds = int | field.type if field.type == float | None else field.type
             if not isinstance(value, kinds) or (isinstance(value, str) and not value.strip()):  # type: ignore[arg-type]
                 wanted = getattr(field.type, "__name__", field.type)
                 raise ValueError(f"{field.name} must be a non-empty {wanted}, not {value!r}")

@@ -28,9 +28,13 @@ def test_generate_streams_the_text_and_then_reports(capsys):
 
 def test_json_is_one_object_a_line_in_prompt_order(capsys, prompts, tmp_path):
     (tmp_path / "flags").write_text("\n".join([*TINY, "--json", "--samples=2", "--logprobs"]))
-    assert main(["generate", f"--flagfile={tmp_path}/flags", f"--prompts={prompts}", "--rows=2"]) == 0
+    assert (
+        main(["generate", f"--flagfile={tmp_path}/flags", f"--prompts={prompts}", "--rows=2"]) == 0
+    )
     records = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    assert [(r["id"], r["sample"]) for r in records] == [(f"sums:{i}", n) for i in (0, 1) for n in (0, 1)]
+    assert [(r["id"], r["sample"]) for r in records] == [
+        (f"sums:{i}", n) for i in (0, 1) for n in (0, 1)
+    ]
     first = records[0]
     assert (first["token_ids"], first["finish_reason"]) == (CASE["greedy_ids"], "stop")
     assert len(first["logprobs"]) == len(first["token_ids"])
@@ -98,7 +102,9 @@ def test_a_drafter_with_another_tokenizer_is_refused(capsys, no_loading, edited)
     model = json.loads((THINKER / "tokenizer.json").read_text())["model"]
     model["vocab"] |= {"a": model["vocab"]["b"], "b": model["vocab"]["a"]}
     drafter = edited(file="tokenizer.json", model=model)
-    assert "another tokenizer" in refusal(capsys, "generate", *TINY, "--prompt=a", f"--drafter={drafter}")
+    assert "another tokenizer" in refusal(
+        capsys, "generate", *TINY, "--prompt=a", f"--drafter={drafter}"
+    )
 
 
 def test_a_cut_off_drafter_is_refused_before_the_target_loads(capsys, no_loading, edited):
@@ -116,14 +122,24 @@ def test_help_lists_a_commands_own_flags(capsys):
 
 
 def test_a_second_process_finds_its_programs_on_disk(tmp_path):
-    command = [sys.executable, "-m", "meridian_jax", "generate", *TINY, "--drafter=none", "--prompt=a"]
+    command = [
+        sys.executable,
+        "-m",
+        "meridian_jax",
+        "generate",
+        *TINY,
+        "--drafter=none",
+        "--prompt=a",
+    ]
     settings = {
         "XDG_CACHE_HOME": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_LOG_COMPILES": "1",
     }
     first, second = (
-        subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, check=True)
+        subprocess.run(
+            command, env=os.environ | settings, capture_output=True, text=True, check=True
+        )
         for _ in range(2)
     )
     hit = "cache hit for 'jit__apply'"

@@ -31,7 +31,9 @@ def test_prompt_tokens_and_text_match_transformers(decoder, case):
     found = decoder.generate(case["prompt"], **options, **GREEDY)
     assert (found.prompt_ids, found.token_ids) == (case["prompt_ids"], case["greedy_ids"])
     assert found.text == case["greedy_text"].removesuffix("<|im_end|>")
-    assert found.logprobs[0] == pytest.approx(special.log_softmax(case["last_logits"]).max(), abs=1e-4)
+    assert found.logprobs[0] == pytest.approx(
+        special.log_softmax(case["last_logits"]).max(), abs=1e-4
+    )
     assert found.provenance.thinking_mode == case["enable_thinking"]
     assert ("think" in found.token_phases) == case["enable_thinking"]
 
@@ -61,10 +63,17 @@ def test_metrics_by_phase_add_up(decoder):
     found = decoder.generate(QUESTION, **GREEDY)
     record = json.loads(json.dumps(found.to_json()))
     assert sum(record["acceptance_lengths"]) == len(found.token_ids) - 1
-    for metric, key in [("accepted_length", "acceptance_lengths"), ("proposal_len", "proposal_lengths")]:
+    for metric, key in [
+        ("accepted_length", "acceptance_lengths"),
+        ("proposal_len", "proposal_lengths"),
+    ]:
         for phase in ("think", "output"):
             values = np.array(record[key])[np.array(record["phases"]) == phase]
-            expected = {"count": len(values), "mean": values.mean(), "histogram": np.bincount(values).tolist()}
+            expected = {
+                "count": len(values),
+                "mean": values.mean(),
+                "histogram": np.bincount(values).tolist(),
+            }
             assert found.metrics[f"meridian.speculation.{metric}"][phase] == expected
     assert found.counts["bases"] == {"baseline": len(found.cycles)}
     assert f"empty proposals: {found.counts['empty_proposals']}" in found.summary()
@@ -97,7 +106,9 @@ def test_nan_logits_give_an_error_that_names_the_request(edited):
 
 def test_custom_markers(decoder):
     found = decoder.generate(QUESTION, markers=(" sum of", " there are"), temperature=0, depth=0)
-    inside = [t for t, phase in zip(found.token_ids, found.token_phases, strict=True) if phase == "think"]
+    inside = [
+        t for t, phase in zip(found.token_ids, found.token_phases, strict=True) if phase == "think"
+    ]
     assert decoder.models.tokenizer.decode(inside).endswith("of 7 and 4 is 11, so there are")
 
 
@@ -125,11 +136,20 @@ def test_think_typed_in_a_message_opens_no_span(decoder):
 def test_a_template_may_open_the_span_and_reads_a_fixed_date(edited):
     folder = edited()
     template = "{{ strftime_now('%Y') }}{{ messages[0].content }}"
-    (folder / "chat_template.jinja").write_text(template + "{{ '<think>' * add_generation_prompt }}")
+    (folder / "chat_template.jinja").write_text(
+        template + "{{ '<think>' * add_generation_prompt }}"
+    )
     decoder = Decoder(folder)
-    [pinned], [given] = requests(decoder, ["a"]), requests(decoder, ["a"], date=datetime.date(1999, 1, 1))
+    [pinned], [given] = (
+        requests(decoder, ["a"]),
+        requests(decoder, ["a"], date=datetime.date(1999, 1, 1)),
+    )
     decode = decoder.models.tokenizer.decode
-    assert [*map(decode, (pinned.prompt, given.prompt, given.opening))] == ["2026a<think>", "1999a<think>", "<think>"]
+    assert [*map(decode, (pinned.prompt, given.prompt, given.opening))] == [
+        "2026a<think>",
+        "1999a<think>",
+        "<think>",
+    ]
 
 
 def test_every_seed_id_and_sample_has_its_own_random_stream(decoder):

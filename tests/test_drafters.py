@@ -21,7 +21,7 @@ def greedy_draw(logits, index):
 
 @functools.partial(jax.jit, static_argnames="max_depth")
 def propose(drafter, state, tokens, length, depth, max_depth=4):
-    return drafter.propose(state, Context(tokens, length, depth, max_depth, greedy_draw))
+    return drafter.propose(state, Context(tokens, length, depth, max_depth, 5, greedy_draw))
 
 
 def lookup(text, depth):
@@ -37,10 +37,16 @@ def lookup(text, depth):
 
 def test_the_lookup_matches_a_search_in_python():
     rng = np.random.default_rng(0)
-    tokens, length, depth = (np.int32(rng.integers(*x)) for x in [(0, 4, (400, 24)), (1, 25, 400), (0, 5, 400)])
+    tokens, length, depth = (
+        np.int32(rng.integers(*x)) for x in [(0, 4, (400, 24)), (1, 25, 400), (0, 5, 400)]
+    )
     _, found = jax.device_get(propose(NgramDrafter(), None, tokens, length, depth))
-    expected = [lookup(row[:n].tolist(), d) for row, n, d in zip(tokens, length, depth, strict=True)]
-    assert [row[:n].tolist() for row, n in zip(found.tokens, found.lengths, strict=True)] == expected
+    expected = [
+        lookup(row[:n].tolist(), d) for row, n, d in zip(tokens, length, depth, strict=True)
+    ]
+    assert [
+        row[:n].tolist() for row, n in zip(found.tokens, found.lengths, strict=True)
+    ] == expected
     assert 100 < sum(map(bool, expected)) < 300
 
 
@@ -85,7 +91,9 @@ def test_the_draft_cache_equals_a_fresh_prefill_after_rejections_and_full_accept
         (cache, [read]), text = state.caches.drafter, state.rows.tokens[0, : state.rows.length[0]]
         assert len(text) - 2 <= read < len(text)
         fresh = programs.prefill(text.tolist()).drafter.cache
-        for ours, theirs in zip(*jax.device_get(list(map(jax.tree.leaves, (cache, fresh)))), strict=True):
+        for ours, theirs in zip(
+            *jax.device_get(list(map(jax.tree.leaves, (cache, fresh)))), strict=True
+        ):
             np.testing.assert_allclose(ours[:, :, :read], theirs[:, :, :read], atol=1e-4)
         seen.add((log.proposed.item(), log.accepted.item()))
     assert {(2, 0), (2, 1), (2, 2)} <= seen
@@ -112,5 +120,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_after_a_pause(model):
     depths = (3, 0, 3, 0, 0, 0, 0, 0, 3, 1, 3)
     plan = Plan(vocab_size=50, policy=Following(depths), strict_depth=3)
     asked = request(range(40), 1 + len(depths) + sum(depths))
-    [found] = run(Weights(model, ModelDrafter(model, "itself")), plan, [asked], sampling=Sampling(1))
+    [found] = run(
+        Weights(model, ModelDrafter(model, "itself")), plan, [asked], sampling=Sampling(1)
+    )
     assert column(found, "accepted") == column(found, "proposed") == list(depths)

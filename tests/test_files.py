@@ -44,7 +44,10 @@ def test_a_prior_loads_with_its_provenance(saved):
     text = "\ufeff" + (PRIOR + "output_by_position = [0.7]\ntop_k = 20\n").replace("\n", "\r\n")
     prior = load_config(saved("a.toml", text)).acceptance_prior
     assert (prior.think, prior.output, prior.output_by_position) == (0.4, 0.5, (0.7,))
-    assert (prior.provenance.recorded_on, prior.provenance.top_k) == (datetime.date(2026, 12, 25), 20)
+    assert (prior.provenance.recorded_on, prior.provenance.top_k) == (
+        datetime.date(2026, 12, 25),
+        20,
+    )
 
 
 def test_a_prior_without_thinking_has_no_think(saved):
@@ -107,7 +110,10 @@ def test_prompts_in_json_lines(saved):
 
 
 def test_prompts_in_text(saved):
-    assert read_prompts(saved("s.txt", "a\r\n\r\n{b}")) == [Prompt("a", "s:0"), Prompt("{b}", "s:1")]
+    assert read_prompts(saved("s.txt", "a\r\n\r\n{b}")) == [
+        Prompt("a", "s:0"),
+        Prompt("{b}", "s:1"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,11 @@ def test_a_config_takes_nothing_but_a_prior():
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("target_model", "other/target"), ("draft_checkpoint", "other/draft"), ("thinking_mode", False)],
+    [
+        ("target_model", "other/target"),
+        ("draft_checkpoint", "other/draft"),
+        ("thinking_mode", False),
+    ],
 )
 def test_a_prior_for_another_run_is_an_error_that_names_both_sides(field, value):
     with pytest.raises(InputError) as error:

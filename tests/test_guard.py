@@ -23,7 +23,9 @@ def decode(hits, **drafter):
 
 
 def spells(transcript):
-    return [(s.name, len(list(cycles))) for s, cycles in itertools.groupby(column(transcript, "guard"))]
+    return [
+        (s.name, len(list(cycles))) for s, cycles in itertools.groupby(column(transcript, "guard"))
+    ]
 
 
 def test_a_quarter_of_a_draft_a_cycle_is_bypassed_after_the_eighth_counted_cycle_for_good():

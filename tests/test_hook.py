@@ -22,14 +22,26 @@ from meridian_jax.scheduler import (
 )
 from meridian_jax.scheduler.bounds import mode_mass_ceiling, mode_mass_floor
 from meridian_jax.scheduler.costs import expected_tokens
-from tests.toys import END_THINK, MADE_UP_ORIGIN, THINK, VOCAB, Rigged, Scripted, column, request, run
+from tests.toys import (
+    END_THINK,
+    MADE_UP_ORIGIN,
+    THINK,
+    VOCAB,
+    Rigged,
+    Scripted,
+    column,
+    request,
+    run,
+)
 
 QWEN_VOCAB = 151_936
 ENTROPIES = np.float32([*np.linspace(0, 13, 500), -1, 1e30, np.nan, np.inf, -np.inf])
 
 
 def decide(config, phase, entropy, support=QWEN_VOCAB, **options):
-    seen = Observation(*np.broadcast_arrays(np.int32(phase), np.float32(entropy), np.int32(support)))
+    seen = Observation(
+        *np.broadcast_arrays(np.int32(phase), np.float32(entropy), np.int32(support))
+    )
     return jax.device_get(jax.jit(lambda seen: hook(config, seen, **options))(seen))
 
 
@@ -111,7 +123,11 @@ def test_raising_depth_on_placeholder_costs_warns(recwarn):
 
 FIXTURES = {
     "clean boundary": ([1] * 30 + [END_THINK], (THINK,), {"think", "output"}),
-    "ambiguous boundary": ([1] * 22 + [END_THINK, THINK, 2, END_THINK], (THINK,), {"think", "output"}),
+    "ambiguous boundary": (
+        [1] * 22 + [END_THINK, THINK, 2, END_THINK],
+        (THINK,),
+        {"think", "output"},
+    ),
     "all think": ([], (THINK,), {"think"}),
     "all output": ([], (), {"output"}),
 }

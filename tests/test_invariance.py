@@ -14,10 +14,12 @@ SETTINGS = {"seed": 11, "samples": 2, "max_new_tokens": 60, "temperature": 1.0, 
 @pytest.fixture
 def first_layers(edited):
     """A poor drafter: the target's first two layers."""
-    path = edited(num_hidden_layers=2) / "model.safetensors"
+    path = edited(num_hidden_layers=2, layer_types=None) / "model.safetensors"
     dropped = tuple(f"model.layers.{index}." for index in range(2, 6))
     tensors = safetensors.numpy.load_file(path)
-    safetensors.numpy.save_file({k: v for k, v in tensors.items() if not k.startswith(dropped)}, path)
+    safetensors.numpy.save_file(
+        {k: v for k, v in tensors.items() if not k.startswith(dropped)}, path
+    )
     return path.parent
 
 

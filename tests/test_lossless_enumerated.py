@@ -69,7 +69,9 @@ def whole_responses(rule, drafter, policy):
             found[text[2:]] = found.get(text[2:], 0) + weight
             return
         last = P[text[-2]]
-        seen = Observation(np.int32([Phase.OUTPUT]), np.float32([stats.entropy(last)]), np.int32([V]))
+        seen = Observation(
+            np.int32([Phase.OUTPUT]), np.float32([stats.entropy(last)]), np.int32([V])
+        )
         depths.add(depth := decide(state, seen).depth.item())
         depth = min(depth, room - 1)
         for tokens, p in one_cycle(rule, drafter, text[-1], depth).items():
@@ -110,7 +112,9 @@ def test_coupled_commits_the_targets_own_sample_whatever_is_drafted(rule, seed):
     lengths, drafts = cases[:, 0], cases[:, 1:]
     logits = jnp.log(P[np.pad(drafts, ((0, 0), (1, 0)))])
     all_keys = jnp.broadcast_to(keys, (len(cases), K + 1))
-    accepted, tokens = jax.device_get(pallas_kernels.verify(logits, drafts, lengths, all_keys, rule=rule))
+    accepted, tokens = jax.device_get(
+        pallas_kernels.verify(logits, drafts, lengths, all_keys, rule=rule)
+    )
     for draft, length, n, token in zip(drafts, lengths, accepted, tokens, strict=True):
         assert [*draft[:n], token] == own[1 : n + 2]
         assert n == length or (n < length and draft[n] != token)

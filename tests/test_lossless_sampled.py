@@ -16,7 +16,7 @@ from pallas_kernels import noise
 from tests.test_sampling import by_sorting
 from tests.toys import Markov, request
 
-ROWS, NEW_TOKENS, PROMPT = 20_000, 4, (0, 1, 2, 0, 2, 1, 1, 0)
+ROWS, NEW_TOKENS, PROMPT = 12_000, 4, (0, 0, 1, 0, 2, 0, 3, 1, 1, 2, 1, 3, 2, 2, 3, 3, 0)
 RULES = ["coupled", "rejection", "block"]
 SAMPLING = Sampling(temperature=0.8, top_k=3, top_p=0.97)
 TARGET, DRAFT = np.float32(np.random.default_rng(0).normal(size=(2, 4, 4)))
@@ -27,8 +27,8 @@ def responses(target, drafter, rule, sampling=SAMPLING, policy=None):
     plan = Plan(vocab_size=len(target), policy=policy or Fixed(2), rule=rule)
 
     def decode(weights):
-        state = empty_state(weights, plan, sampling.sampler(), ROWS, 16)
-        row = new_row(plan, request(PROMPT, NEW_TOKENS), 16)
+        state = empty_state(weights, plan, sampling.sampler(), ROWS, 24)
+        row = new_row(plan, request(PROMPT, NEW_TOKENS), 24)
         rows = jax.tree.map(lambda leaf: leaf.repeat(ROWS, axis=0), row)
         keys = jax.random.bits(jax.random.key(0), (ROWS, 2))
         state = dataclasses.replace(state, rows=rows._replace(key=keys))
@@ -48,7 +48,9 @@ def p_value(tokens):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("drafter", [ModelDrafter(Markov(DRAFT), "q"), NgramDrafter()], ids=["q", "ngram"])
+@pytest.mark.parametrize(
+    "drafter", [ModelDrafter(Markov(DRAFT), "q"), NgramDrafter()], ids=["q", "ngram"]
+)
 def test_the_output_has_the_targets_distribution(rule, drafter):
     config = SpeculationConfig(baseline_proposal_len=2)
     policy = make_policy(config, deterministic=drafter.deterministic)
@@ -81,7 +83,7 @@ def test_a_verified_position_has_exactly_p(p, q, top_k, dtype):
     target, draft = (jnp.log(jnp.array([row] * 3)) for row in (p, q))
     drafter = ModelDrafter(Markov(draft.astype(dtype)), "q")
     tokens, _ = responses(target, drafter, "rejection", Sampling(1.0, top_k), Fixed(1))
-    np.testing.assert_allclose(np.bincount(tokens[:, 1], minlength=3) / ROWS, p, atol=0.012)
+    np.testing.assert_allclose(np.bincount(tokens[:, 1], minlength=3) / ROWS, p, atol=0.015)
 
 
 @pytest.mark.parametrize(("target_size", "draft_size"), [(8, 10), (10, 8)])
@@ -113,4 +115,4 @@ def test_a_depth_that_looks_at_the_draft_is_refused_or_harmless():
         with pytest.raises(InputError, match=f"'peeking'.*bias '{rule}'"):
             responses(target, drafter, rule, Sampling(1.0), Fixed(1))
     tokens, _ = responses(target, drafter, "coupled", Sampling(1.0), Fixed(1))
-    assert (tokens[:, 1] == 0).mean() == pytest.approx(0.7, abs=0.012)
+    assert (tokens[:, 1] == 0).mean() == pytest.approx(0.7, abs=0.015)

@@ -21,7 +21,9 @@ def test_the_interval_of_one_prompt_is_students():
 def test_the_interval_covers_the_truth_95_times_in_100():
     rng, truth = np.random.default_rng(0), np.array([[1.1], [1.5], [2.0]])
     intervals = [Ratio.of(truth * rng.lognormal(0, 0.1, (3, 2))).interval for _ in range(1000)]
-    assert np.mean([a < stats.gmean(truth) < b for a, b in intervals]) == pytest.approx(0.95, abs=0.02)
+    assert np.mean([a < stats.gmean(truth) < b for a, b in intervals]) == pytest.approx(
+        0.95, abs=0.02
+    )
 
 
 def test_without_repeats_there_is_no_interval():
@@ -37,7 +39,9 @@ def test_the_gap_counts_only_where_the_picks_differ():
 def response(*cycles):
     """From (tokens committed, seconds, the guard's status) for each cycle."""
     rest = {"phase": "output", "depth": 0, "proposed": 0, "accepted": 0, "drafter_fault": False}
-    made = [Cycle(committed=n, seconds=s, guard=g, basis=Basis.BASELINE, **rest) for n, s, g in cycles]
+    made = [
+        Cycle(committed=n, seconds=s, guard=g, basis=Basis.BASELINE, **rest) for n, s, g in cycles
+    ]
     return Response(
         **dict.fromkeys(["error", "logprobs", "token_phases", "prompt_ids", "token_ids"]),
         id="a",

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from meridian_jax.decoding import Plan, Weights
-from meridian_jax.models import Checkpoint, attention
-from meridian_jax.models.linear import Linear
+from meridian_jax.models import Checkpoint, attention, linear
 from meridian_jax.scheduler import Fixed
 from tests.toys import DATA, RECORDED, THINKER, request, run
 
@@ -61,15 +60,18 @@ def test_bfloat16_stays_near_float32():
     assert 1e-4 < error.mean() < 0.03 * np.abs(expected["logits"]).mean()
 
 
-@pytest.mark.parametrize("tile", [None, 16, 32])
-@pytest.mark.parametrize("rows", [1, 3, 32])
-def test_every_weight_layout_gives_the_same_product(tile, rows):
+@pytest.mark.parametrize("tiled", [False, True])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_every_weight_layout_gives_the_same_product(tiled, rows, monkeypatch):
+    monkeypatch.setattr(linear, "_PIECE_BYTES", 3000)
     rng = np.random.default_rng(0)
-    weight, bias, x = (np.float32(rng.integers(-4, 5, s)) for s in [(50, 24), 50, (1, rows, 24)])
-    linear = Linear(weight, bias, dtype=jnp.bfloat16, tile=tile)
-    product, embedded = jax.jit(lambda m: (m(x), m.embed(jnp.array([0, 17, 49]))))(linear)
-    np.testing.assert_array_equal(product, x @ weight.T + bias)
-    np.testing.assert_array_equal(embedded, weight[[0, 17, 49]])
+    weight, bias, x = (np.float32(rng.integers(-4, 5, s)) for s in [(150, 24), 150, (1, rows, 24)])
+    layout = {"dtype": jnp.bfloat16, "tiled": tiled}
+    product = linear.Linear([weight[:7], weight[7:]], bias, **layout)
+    table = linear.Linear([weight], **layout, whole=True)
+    assert len(product.pieces) == (3 if tiled else 1)
+    np.testing.assert_array_equal(jax.jit(lambda f: f(x))(product), x @ weight.T + bias)
+    np.testing.assert_array_equal(table.embed(jnp.array([0, 40, 149])), weight[[0, 40, 149]])
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

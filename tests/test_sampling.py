@@ -40,7 +40,8 @@ def test_a_tiny_temperature_is_greedy():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"temperature": -1}, {"temperature": np.nan}, {"top_k": 1.5}, {"top_p": 0}, {"top_p": 2}]
+    "bad",
+    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": 1.5}, {"top_p": 0}, {"top_p": 2}],
 )
 def test_bad_settings_are_named(bad):
     with pytest.raises(InputError, match=next(iter(bad))):

@@ -101,7 +101,9 @@ def test_one_cycle_can_close_thinking_and_start_the_answer():
     assert found.token_phases == ["think"] * 4 + ["output"] * 3
 
 
-@pytest.mark.parametrize(("opening", "phase"), [((THINK, 1), "think"), ((THINK, 1, END_THINK), "output")])
+@pytest.mark.parametrize(
+    ("opening", "phase"), [((THINK, 1), "think"), ((THINK, 1, END_THINK), "output")]
+)
 def test_the_template_decides_the_first_phase(opening, phase):
     assert set(decode([], opening=opening).token_phases) == {phase}
 
@@ -162,7 +164,13 @@ def test_a_shallow_cycle_runs_a_narrow_pass():
             return states
 
     target = Watched(*Scripted.of([]))
-    for most, strict_depth, expected in [(0, None, 1), (1, None, 2), (2, None, 4), (5, None, 6), (0, 7, 8)]:
+    for most, strict_depth, expected in [
+        (0, None, 1),
+        (1, None, 2),
+        (2, None, 4),
+        (5, None, 6),
+        (0, 7, 8),
+    ]:
         plan = dataclasses.replace(PLAN, strict_depth=strict_depth)
         run(Weights(target, Rigged.of(target, most=most)), plan, [request([0], 7)])
         assert widths[:2] == [8 if strict_depth else 1, expected]

@@ -118,7 +118,9 @@ def request(prompt, budget, name=None, opening=()):
     return Request(id=name, prompt=prompt, opening=opening, limit=len(prompt) + budget, key=key)
 
 
-def run(weights, plan, requests, *, sampling=GREEDY, batch=1, stop=(), streaming=True, room=CAPACITY):
+def run(
+    weights, plan, requests, *, sampling=GREEDY, batch=1, stop=(), streaming=True, room=CAPACITY
+):
     """The finished transcripts of `requests`."""
     shape = {"batch": batch, "capacity": room, "streaming": streaming}
     transcripts = [Transcript(one, letters, stop) for one in requests]

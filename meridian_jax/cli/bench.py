@@ -21,7 +21,7 @@ def define_flags(values: flags.FlagValues) -> None:
     decoding_flags.define(values)
     values.set_default("max_new_tokens", 128)
     values["policy"].help = f"<{'|'.join(get_args(PolicyName))}>: Time this policy alone."
-    where = {"flag_values": values, "module_name": "Timing"}
+    where: dict[str, Any] = {"flag_values": values, "module_name": "Timing"}
     flags.DEFINE_list("depths", [], "Time each policy at each of these baselines.", **where)
     flags.DEFINE_integer("repeats", 2, "Times to decode each prompt; intervals need two.", **where)
     flags.DEFINE_bool("rounding", True, "Compare block passes with one-token passes.", **where)

@@ -78,7 +78,7 @@ def prompts(values: flags.FlagValues) -> list[Prompt]:
 def options(values: flags.FlagValues) -> dict[str, Any]:
     """The keyword arguments of `Options`, checked."""
     names = [field.name for field in dataclasses.fields(Options) if field.name in values]
-    keywords = {name: values[name].value for name in names}
+    keywords: dict[str, Any] = {name: values[name].value for name in names}
     with naming("--date"):
         keywords["date"] = datetime.date.fromisoformat(values.date)
     markers = values.think_start, values.think_end

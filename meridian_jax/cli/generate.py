@@ -6,6 +6,7 @@ Example: meridian generate --prompt='Write a Python function that reverses a str
 import json
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from absl import flags
 
@@ -17,7 +18,7 @@ from meridian_jax.decoding.job import Job
 def define_flags(values: flags.FlagValues) -> None:
     """Adds this command's flags."""
     decoding_flags.define(values)
-    where = {"flag_values": values, "module_name": "Generating"}
+    where: dict[str, Any] = {"flag_values": values, "module_name": "Generating"}
     flags.DEFINE_integer("samples", Options.samples, "Responses a prompt.", **where)
     flags.DEFINE_bool("logprobs", Options.logprobs, "Print each token's log-probability.", **where)
 

@@ -33,7 +33,7 @@ def draft(drafter: Drafter | None, state: State, depth: Array, keys: Array) -> t
 
     def propose(drafter_state: Any) -> tuple[Any, Drafts]:
         draw = functools.partial(_draw, state, keys)
-        context = Context(rows.tokens, rows.length, depth, deepest, draw)
+        context = Context(rows.tokens, rows.length, depth, deepest, state.plan.vocab_size, draw)
         drafter_state, proposal = drafter.propose(drafter_state, context)
         return drafter_state, _checked(drafter.name, proposal, state, anchor, depth)
 
@@ -78,4 +78,6 @@ def _checked(name: str, proposal: Proposal, state: State, anchor: Array, depth: 
     usable = jnp.cumprod(offered & valid, axis=1, dtype=jnp.int32)
     tokens = jnp.where(usable, proposal.tokens.astype(jnp.int32), anchor)
     block = jnp.concatenate([anchor, tokens], axis=1)
-    return Drafts(block, usable.sum(axis=1, dtype=jnp.int32), logits, (offered & faulty).any(axis=1))
+    return Drafts(
+        block, usable.sum(axis=1, dtype=jnp.int32), logits, (offered & faulty).any(axis=1)
+    )

@@ -31,7 +31,7 @@ def drive(programs: Programs, transcripts: Iterable[Transcript]) -> Iterator[Tra
         began = time.perf_counter()
         # The step that gives a first token runs alone, since its time belongs to prefill.
         state, log = programs.advance(state, 1 if admitted else LOG_STEPS)
-        seconds_a_step = (time.perf_counter() - began) / len(log.count)
+        seconds_a_step = (time.perf_counter() - began) / len(log.committed)
 
         for slot, transcript in list(running.items()):
             for fields in zip(*(field[:, slot].tolist() for field in log), strict=True):

@@ -23,7 +23,9 @@ from meridian_jax.scheduler import Fixed, Measured, Policy, Router, make_policy
 class Job:
     """Turns prompts and options into requests and a plan, and transcripts into responses."""
 
-    def __init__(self, pair: ModelPair, prompts: Iterable[Prompt | Content], options: Options) -> None:
+    def __init__(
+        self, pair: ModelPair, prompts: Iterable[Prompt | Content], options: Options
+    ) -> None:
         self._pair, self._options = pair, options
         self._sampling = options.sampling(pair.sampling)
         self._config = options.speculation(pair.default_config)
@@ -49,7 +51,9 @@ class Job:
             self._pair.weights(drafting=self.plan.policy.max_depth > 0),
             self.plan,
             self._sampling.sampler(),
-            batch=options.batch_size if options.strict else min(options.batch_size, len(self.requests)),
+            batch=options.batch_size
+            if options.strict
+            else min(options.batch_size, len(self.requests)),
             capacity=capacity_for(max(request.limit for request in self.requests)),
             streaming=streaming or bool(stop),  # Only the host can read text.
         )
@@ -106,7 +110,9 @@ class Job:
         own = policy is options.policy
         return {
             "policy": type(policy).__name__ if own else config.policy,
-            "depth": policy.max_depth if own else min(config.baseline_proposal_len, policy.max_depth),
+            "depth": policy.max_depth
+            if own
+            else min(config.baseline_proposal_len, policy.max_depth),
             "seed": int(options.seed),
             "batch_size": int(options.batch_size),
             "dtype": self._pair.dtype.name,
@@ -140,7 +146,9 @@ class Job:
         if "<think>" in vocabulary and "</think>" in vocabulary:
             return Router((vocabulary["<think>"],), (vocabulary["</think>"],))
         if self._options.thinking:
-            message = "thinking is on, but the tokenizer has no <think>; without markers, all is output"
+            message = (
+                "thinking is on, but the tokenizer has no <think>; without markers, all is output"
+            )
             warnings.warn(message, stacklevel=2)
         return Router()
 
@@ -157,7 +165,9 @@ class Job:
             with naming(f"prompt {index if prompt.id is None else repr(prompt.id)}"):
                 ids, opening = self._encode(prompt.content)
                 if len(self._checked_ids(ids)) >= context:
-                    raise InputError(f"its {len(ids)} tokens leave no room in a context of {context}")
+                    raise InputError(
+                        f"its {len(ids)} tokens leave no room in a context of {context}"
+                    )
                 name = prompt.id or hashlib.sha256(repr(ids).encode()).hexdigest()[:12]
                 if seen[name] and prompt.id:
                     raise InputError("an earlier prompt has this id, and so the same random stream")
@@ -167,7 +177,9 @@ class Job:
             for sample in range(options.samples):
                 key = request_key(options.seed, name, sample)
                 requests.append(
-                    Request(id=name, sample=sample, prompt=ids, opening=opening, limit=limit, key=key)
+                    Request(
+                        id=name, sample=sample, prompt=ids, opening=opening, limit=limit, key=key
+                    )
                 )
         return requests
 

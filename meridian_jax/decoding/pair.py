@@ -60,7 +60,10 @@ class ModelPair:
     @property
     def default_config(self) -> SpeculationConfig:
         """The scheduler's defaults, with a measured baseline where there is one."""
-        default_pair = (self.checkpoint.name, self.drafter_name) == (DEFAULT_TARGET, DEFAULT_DRAFTER)
+        default_pair = (self.checkpoint.name, self.drafter_name) == (
+            DEFAULT_TARGET,
+            DEFAULT_DRAFTER,
+        )
         if default_pair and jax.default_backend() == "cpu":
             return SpeculationConfig(baseline_proposal_len=DEFAULT_PAIR_CPU_DEPTH)
         return SpeculationConfig()

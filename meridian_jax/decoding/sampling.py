@@ -61,7 +61,7 @@ class Sampling:
         if self.temperature == 0:
             return Sampler(None, None, None)
         return Sampler(
-            np.float32(max(self.temperature, np.finfo(np.float32).tiny)),
+            np.float32(max(self.temperature, 1e-30)),
             np.float32(self.top_k) if self.top_k else None,
             np.float32(self.top_p) if self.top_p < 1 else None,
         )

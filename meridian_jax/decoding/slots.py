@@ -61,7 +61,7 @@ def empty_caches(weights: Weights, batch: int, capacity: int) -> Caches:
 def empty_state(weights: Weights, plan: Plan, sampler: Sampler, batch: int, capacity: int) -> State:
     """A batch whose rows have all finished, and so are free."""
     idle = Request(id="", prompt=(0,), limit=2, key=np.zeros(2, np.uint32))
-    row = new_row(plan, idle, capacity)._replace(finish=jnp.full(1, Finish.STOP, jnp.int32))
+    row = new_row(plan, idle, capacity)._replace(finish=jnp.array([Finish.STOP], jnp.int32))
     rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, batch, axis=0), row)
     return State(rows, empty_caches(weights, batch, capacity), sampler, plan)
 

@@ -114,7 +114,7 @@ class Info(NamedTuple):
     drafter_fault: Array  # [B] bool, an id outside the vocabulary or a confidence outside [0, 1]
     proposed: Array  # [B] int32, drafts verified, up to an accepted stop token
     accepted: Array  # [B] int32, drafts committed
-    count: Array  # [B] int32, tokens committed
+    committed: Array  # [B] int32, tokens committed
     tokens: Array  # [B, K + 1] int32
     logprobs: Array  # [B, K + 1] float32, the target's, before temperature and filters
     phases: Array  # [B, K + 1] int32, each token's Phase

@@ -29,7 +29,7 @@ def step(weights: Weights, state: State) -> tuple[State, Info]:
     rows, info = _commit(plan, before, decision, drafts, verified)
 
     if weights.drafter is not None:
-        block = Block(drafts.block, before.length - 1, info.count, is_prompt=False)
+        block = Block(drafts.block, before.length - 1, info.committed, is_prompt=False)
         drafter_state = weights.drafter.commit(drafter_state, block)
     return dataclasses.replace(state, rows=rows, caches=Caches(target_cache, drafter_state)), info
 
@@ -70,7 +70,7 @@ def _commit(
         drafter_fault=drafts.fault,
         proposed=proposed,
         accepted=accepted,
-        count=count,
+        committed=count,
         tokens=verified.tokens,
         logprobs=verified.logprobs,
         phases=phases,

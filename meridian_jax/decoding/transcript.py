@@ -50,7 +50,7 @@ class Transcript:
         """Takes in one step's Info for this row, as Python values."""
         if self.finished:
             return
-        self.finish, count = Finish(info.finish), info.count
+        self.finish, count = Finish(info.finish), info.committed
         if (through_stop := self._through_stop_string(info.tokens[:count])) is not None:
             self.finish, self.met_stop_string, count = Finish.STOP, True, through_stop
         phases = [Phase(phase).name.lower() for phase in info.phases[:count]]

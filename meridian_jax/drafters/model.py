@@ -26,7 +26,7 @@ class ModelState(NamedTuple):
 class _Drafting(NamedTuple):
     state: ModelState
     text: Array  # [B, T] int32, the context's tokens and the drafts so far
-    count: Array  # [B] int32, drafts so far
+    drafted: Array  # [B] int32, drafts so far
     logits: Array  # [B, K, V]
     confidence: Array  # [B, K]
 
@@ -47,13 +47,12 @@ class ModelDrafter:
     def propose(self, state: ModelState, context: Context) -> tuple[ModelState, Proposal]:
         """Reads whatever it has missed, then drafts. Confidence is its largest probability."""
         batch = len(context.length)
-        count = jnp.zeros(batch, jnp.int32)
-        _, drawn = jax.eval_shape(context.draw, jnp.zeros((batch, 1)), count)
-        logits = jnp.zeros((batch, context.max_depth, drawn.shape[-1]))
+        drafted = jnp.zeros(batch, jnp.int32)
+        logits = jnp.zeros((batch, context.max_depth, context.vocab_size))
         done = jax.lax.while_loop(
-            lambda drafting: (drafting.count < context.depth).any(),
+            lambda drafting: (drafting.drafted < context.depth).any(),
             lambda drafting: self._advance(drafting, context),
-            _Drafting(state, context.tokens, count, logits, jnp.zeros(logits.shape[:2])),
+            _Drafting(state, context.tokens, drafted, logits, jnp.zeros(logits.shape[:2])),
         )
         drafts = _take(done.text, context.length, context.max_depth)
         return done.state, Proposal(drafts, logits=done.logits, confidence=done.confidence)
@@ -67,19 +66,22 @@ class ModelDrafter:
 
     def _advance(self, drafting: _Drafting, context: Context) -> _Drafting:
         """One pass. A row that reaches its newest token and wants another draft draws one."""
-        (cache, read), text, count, logits, confidence = drafting
-        rows, known = jnp.arange(len(text)), context.length + count
+        (cache, read), text, drafted, logits, confidence = drafting
+        rows, known = jnp.arange(len(text)), context.length + drafted
         start = jnp.maximum(jnp.minimum(read, known - _WIDTH), 0)
         states, cache = self.model(_take(text, start, _WIDTH), start, cache)
         read = jnp.minimum(start + _WIDTH, known)
         raw = self.model.logits(states[rows, read - 1 - start])
-        token, drawn_from = context.draw(raw, count)
-        draws = (read == known) & (count < context.depth)
-        slot = rows, jnp.where(draws, count, context.max_depth)  # Past the end, a write is dropped.
+        token, drawn_from = context.draw(raw, drafted)
+        draws = (read == known) & (drafted < context.depth)
+        slot = (
+            rows,
+            jnp.where(draws, drafted, context.max_depth),
+        )  # Past the end, a write is dropped.
         return _Drafting(
             ModelState(cache, read),
             text.at[rows, known].set(token, mode="drop"),
-            count + draws,
+            drafted + draws,
             logits.at[slot].set(drawn_from, mode="drop"),
             confidence.at[slot].set(pallas_kernels.probe(raw).mode_mass, mode="drop"),
         )

@@ -18,6 +18,7 @@ class Context:
         chosen but not yet read.
       depth: [B] int32, how many drafts each row wants, from 0 to K.
       max_depth: K.
+      vocab_size: V, the target's.
       draw: given the drafter's logits [B, any vocabulary size] for draft number `index` [B],
         returns a token [B] and the logits [B, V] that it was drawn from. It applies the run's
         temperature and filters, and the noise that the rule expects.
@@ -27,6 +28,7 @@ class Context:
     length: Array
     depth: Array
     max_depth: int
+    vocab_size: int
     draw: Callable[[Array, Array], tuple[Array, Array]]
 
     def window(self, start: Array, width: int) -> Array:

@@ -73,7 +73,7 @@ class BenchReport:
 
     def __str__(self) -> str:
         header = "mode", "tokens/s", "x plain [95%]", "by prompt", "after bypass", "accepted"
-        rows = [(*header, "prefill s", "compile s", "same text")]
+        rows: list[tuple[str, ...]] = [(*header, "prefill s", "compile s", "same text")]
         rows += [(name, *_cells(result)) for name, result in self.modes.items()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Ratio:
         interval = None
         if freedom := (counts - 1).sum():
             pooled = sum(x.var() * len(x) for x in logs) / freedom
-            margin = stats.t.ppf(0.975, freedom) * np.sqrt((pooled / counts).sum()) / len(logs)
+            margin = special.stdtrit(freedom, 0.975) * np.sqrt((pooled / counts).sum()) / len(logs)
             interval = float(np.exp(means.mean() - margin)), float(np.exp(means.mean() + margin))
         mean, lowest, highest = np.exp([means.mean(), means.min(), means.max()]).tolist()
         return cls(mean, interval, lowest, highest)

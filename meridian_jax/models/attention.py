@@ -72,7 +72,9 @@ def attend(queries: Array, cache: LayerCache, positions: Array) -> Array:
     zeros = jnp.zeros_like(grouped[..., :1])
     sums = zeros - jnp.inf, zeros, jnp.zeros_like(grouped)
     _, total, mixed = jax.lax.fori_loop(0, spans, add_span, sums)
-    return (mixed / total).reshape(batch, heads, width, dim).swapaxes(1, 2).reshape(batch, width, -1)
+    return (
+        (mixed / total).reshape(batch, heads, width, dim).swapaxes(1, 2).reshape(batch, width, -1)
+    )
 
 
 def _widen(held: Array) -> Array:

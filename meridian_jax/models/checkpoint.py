@@ -17,7 +17,6 @@ from jax.typing import DTypeLike
 
 from meridian_jax.errors import InputError, naming
 from meridian_jax.models.config import Json, ModelConfig
-from meridian_jax.models.linear import best_tile
 from meridian_jax.models.transformer import Tensors, Transformer, tensor_shapes
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -69,10 +68,9 @@ class Checkpoint:
 
     def load(self, dtype: DTypeLike = jnp.bfloat16) -> Transformer:
         """Reads the weights onto the default device, one tensor at a time."""
-        return Transformer(self.config, Tensors(self._read, dtype, best_tile(dtype)))
+        return Transformer(self.config, Tensors(self._read, dtype))
 
     def _read(self, name: str) -> np.ndarray:
-        # Opened anew each time, since mapped pages count as memory until the file is closed.
         with _opened(self._tensor_files[name]) as file:
             return file.get_tensor(name)
 
@@ -125,8 +123,8 @@ def _opened(path: Path) -> Iterator[Any]:
     with naming(path):
         if not path.is_file():
             raise InputError("the weights file is missing; only safetensors are read")
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
+        try:  # Not mapped, since mapped pages count as the process's memory.
+            with safetensors.safe_open(path, "numpy", backend="pread") as file:
                 yield file
         except safetensors.SafetensorError as error:
             raise InputError(f"the file is cut off or damaged ({error})") from error

@@ -5,6 +5,7 @@ docs/performance.md has the measurements behind each choice here.
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,45 +14,56 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+_TILE = 32  # outputs that lie side by side
+_PIECE_BYTES = 8 << 20
 
-def best_tile(dtype: DTypeLike) -> int | None:
-    """How many output features to store side by side, or None for plain `[out, in]`."""
-    # Before JAX 0.12, XLA has no fast path for the batched product that tiles need.
-    if jax.default_backend() != "cpu" or dtype != jnp.bfloat16 or jax.__version_info__ < (0, 12):
-        return None
-    simd = np.show_config(mode="dicts")["SIMD Extensions"].get("found", ())
-    return 32 if {"X86_V4", "AVX512F"}.intersection(simd) else 16  # two vectors of float32
+
+def tiles_pay(dtype: DTypeLike) -> bool:
+    """Whether to store tiles. Before JAX 0.12, XLA has no fast path for their batched product."""
+    return (
+        jax.default_backend() == "cpu" and dtype == jnp.bfloat16 and jax.__version_info__ >= (0, 12)
+    )
 
 
 class Linear(nnx.Module):
-    """`x @ weight.T + bias`, accumulated in float32. It doubles as an embedding table.
+    """`x @ weight.T + bias`, accumulated in float32.
 
-    Attributes:
-      weight: `[out, in]`, or `[ceil(out / tile), in, tile]` if tiled.
+    Args:
+      parts: each [some outputs, in]. Their outputs lie side by side.
+      bias: [all outputs], or None.
+      dtype: of the weights, and of the rows that they multiply.
+      tiled: store [out / 32, in, 32] and not [out, in].
+      whole: keep tiles in one piece, as `embed` needs.
     """
 
     def __init__(
-        self, weight: np.ndarray, bias: np.ndarray | None, *, dtype: DTypeLike, tile: int | None
+        self,
+        parts: Sequence[np.ndarray],
+        bias: np.ndarray | None = None,
+        *,
+        dtype: DTypeLike,
+        tiled: bool,
+        whole: bool = False,
     ) -> None:
-        self.out_features = len(weight)
-        self.tile = tile
-        weight = weight.astype(dtype, copy=False)
-        self.weight = nnx.Param(_to_tiles(weight, tile) if tile else jax.device_put(weight))
+        self.out_features, self.dtype, self.tiled = sum(map(len, parts)), jnp.dtype(dtype), tiled
+        size = sum(part.size for part in parts) * self.dtype.itemsize
+        count = -(-size // _PIECE_BYTES) if tiled and not whole else 1
+        pieces = _arrange(parts, self.dtype, tiled, count)
+        self.pieces = nnx.List([nnx.Param(piece) for piece in pieces])
         self.bias = None if bias is None else nnx.Param(jax.device_put(bias.astype(np.float32)))
 
     def __call__(self, x: Array) -> Array:
         """[..., in] to [..., out] float32."""
-        weight = self.weight[...]
-        rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-        product = _tiled_product(rows, weight) if self.tile else _plain_product(rows, weight)
+        pieces = [piece[...] for piece in self.pieces]
+        rows = x.reshape(-1, x.shape[-1]).astype(self.dtype)
+        product = _tiled_product(rows, pieces) if self.tiled else _plain_product(rows, *pieces)
         y = product[: len(rows), : self.out_features].reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...]
 
     def embed(self, ids: Array) -> Array:
         """The weight's rows for `ids` [...], as [..., in] float32. Ids past the end are clipped."""
-        ids = jnp.clip(ids, 0, self.out_features - 1)
-        weight = self.weight[...]
-        rows = weight[ids // self.tile, :, ids % self.tile] if self.tile else weight[ids]
+        [weight], ids = self.pieces, jnp.clip(ids, 0, self.out_features - 1)
+        rows = weight[...][ids // _TILE, :, ids % _TILE] if self.tiled else weight[...][ids]
         return rows.astype(jnp.float32)
 
 
@@ -67,13 +79,21 @@ def _plain_product(rows: Array, weight: Array) -> Array:
     return _contract("mk,nk->mn", rows, weight)
 
 
-def _tiled_product(rows: Array, tiles: Array) -> Array:
-    # The explicit broadcast makes this a batched product, which reads the tiles where they lie.
-    repeated = jnp.broadcast_to(rows, (len(tiles), *rows.shape))
-    return _contract("bmk,bkt->bmt", repeated, tiles).swapaxes(0, 1).reshape(len(rows), -1)
+def _tiled_product(rows: Array, pieces: Sequence[Array]) -> Array:
+    # Repeating the rows makes this a batched product, which reads the tiles where they lie. XLA
+    # writes the copies out, but once for pieces of one size, and then they stay in cache.
+    products = [
+        _contract("bmk,bkt->bmt", jnp.broadcast_to(rows, (len(piece), *rows.shape)), piece)
+        for piece in pieces
+    ]
+    return jnp.concatenate(products).swapaxes(0, 1).reshape(len(rows), -1)
 
 
-@functools.partial(jax.jit, static_argnames="tile")
-def _to_tiles(weight: Array, tile: int) -> Array:
-    padded = jnp.pad(weight, ((0, -len(weight) % tile), (0, 0)))
-    return padded.reshape(-1, tile, weight.shape[1]).swapaxes(1, 2)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _arrange(parts: Sequence[Array], dtype: DTypeLike, tiled: bool, count: int) -> list[Array]:
+    weight = jnp.concatenate([part.astype(dtype) for part in parts])
+    if not tiled:
+        return [weight]
+    padded = jnp.pad(weight, ((0, -len(weight) % _TILE), (0, 0)))
+    tiles = padded.reshape(-1, _TILE, weight.shape[1]).swapaxes(1, 2)
+    return jnp.array_split(tiles, min(count, len(tiles)))

@@ -2,7 +2,9 @@
 
 import datetime
 import itertools
+import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +14,9 @@ from meridian_jax.errors import InputError, check_int, naming
 from meridian_jax.models.checkpoint import Checkpoint
 
 Message: TypeAlias = Mapping[str, Any]
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
 
 
 class Encoded(NamedTuple):
@@ -69,7 +74,10 @@ class Tokenizer:
         """Applies the chat template, which reads `date` as today. None leaves `thinking` to it."""
         if not self.has_chat_template:
             raise InputError(f"{self.name} has no chat template; give it text or token ids")
-        variables: dict[str, Any] = {"strftime_now": date.strftime, "tokenize": False}
+        # transformers passes no function of ours to a template, so the date is written into it.
+        template = self._hf.get_chat_template()
+        template = _TODAY.sub(lambda call: json.dumps(date.strftime(call["format"])), template)
+        variables: dict[str, Any] = {"chat_template": template, "tokenize": False}
         if thinking is not None:
             variables["enable_thinking"] = thinking
         try:
@@ -79,7 +87,7 @@ class Tokenizer:
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"the chat template of {self.name} failed: {error}") from error
-        opening = whole[len(os.path.commonprefix([history, whole])) :]
+        opening = whole[len(os.path.commonprefix([history, whole])) :]  # noqa: RUF071
         return Encoded(self.encode(whole), self.encode(opening))
 
     def check_same_as(self, target: "Tokenizer") -> None:
@@ -105,6 +113,3 @@ class Tokenizer:
         for token in ids:
             check_int(f"{self.name}: eos_token_id", token, 0, checkpoint.config.vocab_size - 1)
         return tuple(ids)
-
-
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")

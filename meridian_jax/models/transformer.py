@@ -17,7 +17,7 @@ from jax.typing import DTypeLike
 from meridian_jax.models import attention, rope
 from meridian_jax.models.attention import LayerCache
 from meridian_jax.models.config import ModelConfig
-from meridian_jax.models.linear import Linear
+from meridian_jax.models.linear import Linear, tiles_pay
 
 Cache: TypeAlias = tuple[LayerCache, ...]
 
@@ -25,20 +25,14 @@ Cache: TypeAlias = tuple[LayerCache, ...]
 class Tensors:
     """Builds modules from tensors that have Hugging Face's names."""
 
-    def __init__(
-        self, read: Callable[[str], np.ndarray], dtype: DTypeLike, tile: int | None
-    ) -> None:
-        self.read, self.dtype, self.tile = read, dtype, tile
+    def __init__(self, read: Callable[[str], np.ndarray], dtype: DTypeLike) -> None:
+        self.read, self.dtype, self.tiled = read, dtype, tiles_pay(dtype)
 
-    def linear(self, *names: str, bias: bool = False) -> Linear:
+    def linear(self, *names: str, bias: bool = False, whole: bool = False) -> Linear:
         """One product for all of `names`, whose outputs lie side by side."""
-
-        def joined(suffix: str) -> np.ndarray:
-            parts = [self.read(f"{name}.{suffix}") for name in names]
-            return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-        biases = joined("bias") if bias else None
-        return Linear(joined("weight"), biases, dtype=self.dtype, tile=self.tile)
+        weights = [self.read(f"{name}.weight") for name in names]
+        biases = np.concatenate([self.read(f"{name}.bias") for name in names]) if bias else None
+        return Linear(weights, biases, dtype=self.dtype, tiled=self.tiled, whole=whole)
 
     def norm(self, name: str, eps: float) -> "RMSNorm":
         """The norm called `name`."""
@@ -99,7 +93,7 @@ class Transformer(nnx.Module):
 
     def __init__(self, config: ModelConfig, tensors: Tensors) -> None:
         self.config = config
-        self.embedding = tensors.linear("model.embed_tokens")
+        self.embedding = tensors.linear("model.embed_tokens", whole=True)
         self.layers = nnx.List([Layer(config, i, tensors) for i in range(config.num_layers)])
         self.norm = tensors.norm("model.norm", config.norm_eps)
         self.head = None if config.tied_embeddings else tensors.linear("lm_head")
@@ -107,7 +101,7 @@ class Transformer(nnx.Module):
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache with room for `capacity` positions a row."""
         shape = batch, capacity, self.config.num_kv_heads, self.config.head_dim
-        return tuple(attention.init_cache(*shape, self.embedding.weight.dtype) for _ in self.layers)
+        return tuple(attention.init_cache(*shape, self.embedding.dtype) for _ in self.layers)
 
     def __call__(self, tokens: Array, start: Array, cache: Cache) -> tuple[Array, Cache]:
         """Runs `tokens` [B, W] at positions `start` [B] onward; returns states [B, W, hidden]."""

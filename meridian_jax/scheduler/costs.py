@@ -31,7 +31,7 @@ class CostModel:
         return self == CostModel()
 
     def best_depth(self, rates: Array, at_least: int = 0) -> Array:
-        """The depth up to K with the most tokens a microsecond, given conditional rates [..., K]."""
+        """The depth up to K with the most tokens for its cost, given conditional rates [..., K]."""
         depths = jnp.arange(rates.shape[-1] + 1)
         cost = self.verify_fixed_us + depths * (self.draft_token_us + self.verify_token_us)
         speed = expected_tokens(rates) / cost

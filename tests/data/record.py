@@ -2,6 +2,7 @@
 
 Needs PyTorch: `pip install torch transformers`, then `python tests/data/record.py`.
 Weights are stored in bfloat16 and run in float32. `thinker/` is trained, and is not made here.
+It also records one response of SmolLM2-135M-Instruct, which it downloads.
 """
 
 import json
@@ -73,7 +74,25 @@ def record(folder):
     )
 
 
+@torch.no_grad()
+def record_real(name, prompt, path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    messages = [{"role": "user", "content": prompt}]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    text = model.generate(torch.tensor([ids]), max_new_tokens=48, do_sample=False)
+    logprobs = model(text).logits[0, len(ids) - 1 : -1].log_softmax(-1).max(-1).values
+    found = {"prompt_ids": ids, "greedy_ids": text[0, len(ids) :].tolist()}
+    found["logprobs"] = [round(logprob, 5) for logprob in logprobs.tolist()]
+    path.write_text(json.dumps({"model": name, "prompt": prompt, **found}) + "\n")
+
+
 if __name__ == "__main__":
+    record_real(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "Write a Python function that adds two numbers.",
+        Path(__file__).parent / "smollm2_135m.json",
+    )
     torch.manual_seed(0)
     for name, (family, changes) in VARIANTS.items():
         folder = Path(__file__).parent / name
