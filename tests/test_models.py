@@ -63,11 +63,11 @@ def test_bfloat16_stays_near_float32():
 @pytest.mark.parametrize("tiled", [False, True])
 @pytest.mark.parametrize("rows", [1, 3])
 def test_every_weight_layout_gives_the_same_product(tiled, rows, monkeypatch):
-    monkeypatch.setattr(linear, "_PIECE_BYTES", 3000)
+    monkeypatch.setattr(linear, "_PIECE_BYTES", 3072)
     rng = np.random.default_rng(0)
     weight, bias, x = (np.float32(rng.integers(-4, 5, s)) for s in [(150, 24), 150, (1, rows, 24)])
     layout = {"dtype": jnp.bfloat16, "tiled": tiled}
-    product = linear.Linear([weight[:7], weight[7:]], bias, **layout)
+    product = linear.Linear([weight[:64], weight[64:]], bias, **layout)
     table = linear.Linear([weight], **layout, whole=True)
     assert len(product.pieces) == (3 if tiled else 1)
     np.testing.assert_array_equal(jax.jit(lambda f: f(x))(product), x @ weight.T + bias)

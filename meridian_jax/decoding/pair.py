@@ -22,7 +22,7 @@ DTypeName = Literal["bfloat16", "float32"]
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_PAIR_CPU_DEPTH = 3  # Measured: see docs/performance.md.
+DEFAULT_PAIR_CPU_DEPTH = 1  # Measured: see docs/performance.md.
 
 
 class ModelPair:

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -67,8 +68,10 @@ class Checkpoint:
         self._tensor_files  # noqa: B018
 
     def load(self, dtype: DTypeLike = jnp.bfloat16) -> Transformer:
-        """Reads the weights onto the default device, one tensor at a time."""
-        return Transformer(self.config, Tensors(self._read, dtype))
+        """Reads the weights onto the default device, two layers at a time."""
+        self.check_weights()
+        with ThreadPoolExecutor(2) as pool:
+            return Transformer(self.config, Tensors(self._read, dtype), pool.map)
 
     def _read(self, name: str) -> np.ndarray:
         with _opened(self._tensor_files[name]) as file:

@@ -4,7 +4,6 @@ Decoding multiplies a few rows by every weight, so its speed is the speed of rea
 docs/performance.md has the measurements behind each choice here.
 """
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -46,9 +45,11 @@ class Linear(nnx.Module):
         whole: bool = False,
     ) -> None:
         self.out_features, self.dtype, self.tiled = sum(map(len, parts)), jnp.dtype(dtype), tiled
-        size = sum(part.size for part in parts) * self.dtype.itemsize
-        count = -(-size // _PIECE_BYTES) if tiled and not whole else 1
-        pieces = _arrange(parts, self.dtype, tiled, count)
+        parts = [part.astype(dtype, copy=False) for part in parts]
+        if tiled:
+            pieces = [_to_tiles(rows) for rows in ([_join(parts)] if whole else _split(parts))]
+        else:
+            pieces = [jax.device_put(_join(parts))]
         self.pieces = nnx.List([nnx.Param(piece) for piece in pieces])
         self.bias = None if bias is None else nnx.Param(jax.device_put(bias.astype(np.float32)))
 
@@ -89,11 +90,19 @@ def _tiled_product(rows: Array, pieces: Sequence[Array]) -> Array:
     return jnp.concatenate(products).swapaxes(0, 1).reshape(len(rows), -1)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _arrange(parts: Sequence[Array], dtype: DTypeLike, tiled: bool, count: int) -> list[Array]:
-    weight = jnp.concatenate([part.astype(dtype) for part in parts])
-    if not tiled:
-        return [weight]
+def _join(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _split(parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Pieces of whole tiles, but for the last. Large parts are cut where they lie, uncopied."""
+    if any(len(part) % _TILE or part.nbytes < _PIECE_BYTES for part in parts):
+        parts = [_join(parts)]
+    rows = max(_PIECE_BYTES // parts[0][0].nbytes // _TILE, 1) * _TILE
+    return [part[start : start + rows] for part in parts for start in range(0, len(part), rows)]
+
+
+@jax.jit
+def _to_tiles(weight: Array) -> Array:
     padded = jnp.pad(weight, ((0, -len(weight) % _TILE), (0, 0)))
-    tiles = padded.reshape(-1, _TILE, weight.shape[1]).swapaxes(1, 2)
-    return jnp.array_split(tiles, min(count, len(tiles)))
+    return padded.reshape(-1, _TILE, weight.shape[1]).swapaxes(1, 2)

@@ -4,7 +4,7 @@ Weights, the operands of their products and the cache have the model's dtype. Th
 stream, norms, softmax and logits are always float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 import jax
@@ -89,12 +89,15 @@ class Transformer(nnx.Module):
     """A `LanguageModel`, over a cache that the caller owns.
 
     Layers are unrolled: a scan over stacked weights would copy each layer's weights on a CPU.
+    They are built through `each`, which may be a thread pool's `map`.
     """
 
-    def __init__(self, config: ModelConfig, tensors: Tensors) -> None:
+    def __init__(
+        self, config: ModelConfig, tensors: Tensors, each: Callable[..., Iterable[Layer]] = map
+    ) -> None:
         self.config = config
         self.embedding = tensors.linear("model.embed_tokens", whole=True)
-        self.layers = nnx.List([Layer(config, i, tensors) for i in range(config.num_layers)])
+        self.layers = nnx.List(each(lambda i: Layer(config, i, tensors), range(config.num_layers)))
         self.norm = tensors.norm("model.norm", config.norm_eps)
         self.head = None if config.tied_embeddings else tensors.linear("lm_head")
 

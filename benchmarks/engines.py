@@ -1,0 +1,126 @@
+"""One engine in a process of its own, decoding greedily whenever peers.py gives it a turn.
+
+An engine is a function of the prompt's ids, a budget, and `emit`, which it calls with the number
+of tokens each time it has some. Each imports only its own library.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+Emit = Callable[[int], None]
+Engine = Callable[[list[int], int, Emit], None]
+
+
+def meridian(settings: dict[str, Any], depth: str = "") -> Engine:
+    """`meridian` has the default settings, and `meridian:0` is plain decoding."""
+    from meridian_jax import Decoder, Options
+    from meridian_jax.decoding.job import Job
+
+    models = Decoder(settings["target"], settings["drafter"]).models
+
+    def job(ids: list[int], budget: int) -> Job:
+        options = Options(max_new_tokens=budget, temperature=0, depth=int(depth) if depth else None)
+        return Job(models, [ids], options)
+
+    def decode(ids: list[int], budget: int, emit: Emit) -> None:
+        next(job(ids[:1], len(ids) + budget - 1).transcripts(streaming=True))  # Compiles.
+        emit(0)
+        seen = 0
+        for transcript in job(ids, budget).transcripts(streaming=True):
+            emit(len(transcript.token_ids) - seen)
+            seen = len(transcript.token_ids)
+
+    return decode
+
+
+def transformers(settings: dict[str, Any], dtype: str, mode: str = "plain") -> Engine:
+    """`transformers:DTYPE`, or `transformers:DTYPE:assisted`."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def load(name: str) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(settings[name], dtype=dtype)
+        for weight in model.parameters():  # Mapped weights could be paged out between turns.
+            weight.data = weight.data.clone()
+        return model
+
+    target = load("target")
+    extra = {"assistant_model": load("drafter")} if mode == "assisted" else {}
+
+    def decode(ids: list[int], budget: int, emit: Emit) -> None:
+        class Streamer:
+            started = False
+
+            def put(self, tokens: torch.Tensor) -> None:
+                emit(tokens.numel() if self.started else 0)  # The prompt comes first.
+                self.started = True
+
+            def end(self) -> None:
+                pass
+
+        options = {"max_new_tokens": budget, "do_sample": False, "streamer": Streamer()}
+        target.generate(torch.tensor([ids]), **options, **extra)
+
+    return decode
+
+
+def llama_cpp(settings: dict[str, Any], depth: str = "0") -> Engine:
+    """`llama.cpp:DEPTH`. Its Python binding takes no draft model, so the loop here drafts."""
+    from llama_cpp import Llama
+
+    threads = {"n_threads": os.cpu_count(), "n_threads_batch": os.cpu_count()}
+    target, drafter = (
+        Llama(path, n_ctx=1024, logits_all=True, use_mmap=False, verbose=False, **threads)
+        for path in settings["gguf"]
+    )
+
+    def predict(model: Llama, text: list[int], last: int = 1) -> list[int]:
+        kept = Llama.longest_token_prefix(model.input_ids[: model.n_tokens].tolist(), text)
+        model.n_tokens = min(kept, len(text) - last)
+        model.eval(text[model.n_tokens :])
+        return model.scores[len(text) - last : len(text)].argmax(-1).tolist()
+
+    def decode(ids: list[int], budget: int, emit: Emit) -> None:
+        target.reset()
+        drafter.reset()
+        emit(0)
+        new = predict(target, ids)
+        if int(depth):
+            predict(drafter, ids)
+        emit(1)
+        while len(new) < budget and target.token_eos() not in new:
+            drafts: list[int] = []
+            while len(drafts) < min(int(depth), budget - len(new) - 1):
+                drafts += predict(drafter, ids + new + drafts)
+            wanted = predict(target, ids + new + drafts, len(drafts) + 1)
+            accepted = len(os.path.commonprefix([drafts, wanted]))  # noqa: RUF071
+            new += wanted[: accepted + 1]
+            emit(accepted + 1)
+
+    return decode
+
+
+def serve(engine: Engine) -> None:
+    """Reads a request, then reports each emission and waits for a line before it goes on."""
+    began = 0.0
+
+    def emit(tokens: int) -> None:
+        nonlocal began
+        print(json.dumps([tokens, time.perf_counter() - began]), flush=True)
+        if not sys.stdin.readline():
+            sys.exit()
+        began = time.perf_counter()
+
+    while line := sys.stdin.readline():
+        engine(*json.loads(line), emit)
+        print("null", flush=True)
+
+
+if __name__ == "__main__":
+    library, *arguments = sys.argv[1].split(":")
+    engines = {"meridian": meridian, "transformers": transformers, "llama.cpp": llama_cpp}
+    serve(engines[library](json.loads(sys.argv[2]), *arguments))
