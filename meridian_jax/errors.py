@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import math
 import numbers
+import sys
 from collections.abc import Collection, Iterator
 
 
@@ -32,8 +33,7 @@ def check_int(name: str, value: object, low: int, high: float = math.inf) -> Non
 def check_number(name: str, value: object, low: float, high: float = math.inf) -> None:
     """Raises unless `value` is a finite number from `low` to `high`."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    number = float(value) if real else math.nan  # type: ignore[arg-type]
-    if not (math.isfinite(number) and low <= number <= high):
+    if not (real and low <= value <= min(high, sys.float_info.max)):  # type: ignore[operator]
         raise InputError(f"{name} must be a number {_span(low, high)}, not {value!r}")
 
 

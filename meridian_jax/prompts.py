@@ -23,10 +23,12 @@ class Prompt:
     Attributes:
       content: text is one user message, if the model has a chat template.
       id: names its responses and keys their random stream. By default the content does.
+      source: the file and line that it came from, for messages.
     """
 
     content: Content
     id: str | None = None
+    source: str | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         content: Any = self.content
@@ -58,9 +60,9 @@ def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
     prompts: list[Prompt] = []
     for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
-            with naming(f"{path}, line {number}"):
+            with naming(source := f"{path}, line {number}"):
                 record = _parse(line) if path.suffix.lower() == ".jsonl" else {"prompt": line}
-                prompts.append(_from_record(record, f"{path.stem}:{len(prompts)}"))
+                prompts.append(_from_record(record, f"{path.stem}:{len(prompts)}", source))
     if not prompts:
         raise InputError(f"{path} holds no prompt")
     return prompts
@@ -73,7 +75,7 @@ def _parse(line: str) -> object:
         raise InputError(f"not JSON at column {error.colno}: {error.msg}") from error
 
 
-def _from_record(record: object, default_id: str) -> Prompt:
+def _from_record(record: object, default_id: str, source: str) -> Prompt:
     keys = [key for key in _CONTENT_KEYS if isinstance(record, dict) and key in record]
     if not isinstance(record, dict) or len(keys) != 1:
         raise InputError(f"expected an object with exactly one of {', '.join(_CONTENT_KEYS)}")
@@ -82,7 +84,7 @@ def _from_record(record: object, default_id: str) -> Prompt:
         if not (isinstance(content, list) and content and isinstance(content[0], str)):
             raise InputError("turns must be a list of texts")
         content = content[0]
-    return Prompt(content, default_id if record.get("id") is None else str(record["id"]))
+    return Prompt(content, default_id if record.get("id") is None else str(record["id"]), source)
 
 
 def _checked_message(message: object) -> Mapping[str, Any]:

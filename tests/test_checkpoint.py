@@ -1,6 +1,7 @@
 """Opening checkpoints: both config spellings, and a named refusal for all that cannot be run."""
 
 import json
+import shutil
 
 import huggingface_hub
 import numpy as np
@@ -34,6 +35,7 @@ def test_old_and_new_spellings_give_one_config():
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "factor"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"layer_types": 5}, "layer_types"),
         ({"hidden_size": "48"}, "hidden_size"),
     ],
 )
@@ -78,6 +80,15 @@ def test_quantised_tensors_are_refused(edited):
         Checkpoint.open(path.parent).check_weights()
 
 
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(edited, differs):
+    path = edited() / "model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    head = tensors["model.embed_tokens.weight"][:: -1 if differs else 1].copy()
+    safetensors.numpy.save_file(tensors | {"lm_head.weight": head}, path)
+    assert (Checkpoint.open(path.parent).load(np.float32).head is not None) == differs
+
+
 def test_missing_folders_and_configs_are_named(tmp_path):
     with pytest.raises(InputError, match="absent' is not a folder"):
         Checkpoint.open(tmp_path / "absent")
@@ -88,12 +99,15 @@ def test_missing_folders_and_configs_are_named(tmp_path):
         Checkpoint.open(tmp_path)
 
 
-def test_a_hub_id_downloads_its_weights_late_and_at_the_same_revision(monkeypatch):
+def test_a_hub_id_downloads_its_weights_late_and_at_the_same_revision(monkeypatch, tmp_path):
     calls = []
 
     def download(repo, revision, allow_patterns):
         calls.append((repo, revision, "model.safetensors" in allow_patterns))
-        return THINKER
+        for pattern in allow_patterns:
+            for path in THINKER.glob(pattern):
+                shutil.copy(path, tmp_path)
+        return tmp_path
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     checkpoint = Checkpoint.open("some/model")

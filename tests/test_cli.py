@@ -94,6 +94,13 @@ def test_bad_input_exits_with_2_and_one_message(capsys, no_loading, command, arg
     assert named in refusal(capsys, command, *TINY, *arguments)
 
 
+def test_a_prompt_past_the_context_is_named_by_its_file_and_line(capsys, no_loading, tmp_path):
+    (tmp_path / "long.txt").write_text("a\n\n" + "cups " * 600)
+    assert "long.txt, line 3: " in refusal(
+        capsys, "generate", *TINY, f"--prompts={tmp_path}/long.txt,"
+    )
+
+
 def test_a_misspelt_command_gets_a_suggestion(capsys):
     assert "did you mean 'generate'" in refusal(capsys, "generat")
 

@@ -12,7 +12,7 @@ from scipy import special
 
 from meridian_jax import Basis, CostModel, Decoder, InputError, Options, Prompt, SpeculationConfig
 from meridian_jax.decoding.job import Job
-from meridian_jax.scheduler import Measured
+from meridian_jax.scheduler import Fixed, Measured
 from tests.toys import MADE_UP_ORIGIN, RECORDED, THINKER
 
 QUESTION = RECORDED[0]["prompt"]
@@ -94,10 +94,11 @@ def test_a_response_ends_with_the_context(edited):
     assert (found.token_ids, found.finish_reason) == (RECORDED[0]["greedy_ids"][:4], "length")
 
 
-def test_nan_logits_give_an_error_that_names_the_request(edited):
+@pytest.mark.parametrize("name", ["model.norm.weight", "model.layers.1.self_attn.v_proj.weight"])
+def test_nan_in_the_model_gives_an_error_that_names_the_request(edited, name):
     path = edited() / "model.safetensors"
     tensors = safetensors.numpy.load_file(path)
-    safetensors.numpy.save_file(tensors | {"model.norm.weight": np.full(48, np.nan, "f4")}, path)
+    safetensors.numpy.save_file(tensors | {name: np.full_like(tensors[name], np.nan)}, path)
     with pytest.warns(RuntimeWarning, match="request 'mine'"):
         found = Decoder(path.parent, dtype="float32").generate(Prompt(QUESTION, "mine"), **GREEDY)
     assert (found.finish_reason, found.token_ids) == ("error", [])
@@ -123,6 +124,13 @@ def test_a_measured_prior_sets_the_depth_by_phase(decoder):
 
 def requests(decoder, prompts, **options):
     return Job(decoder.models, prompts, Options(**options)).requests
+
+
+def test_depth_0_is_plain_decoding_whatever_the_prior(decoder):
+    config = SpeculationConfig(
+        acceptance_prior=Measured(provenance=MADE_UP_ORIGIN, think=1, output=1)
+    )
+    assert Job(decoder.models, [QUESTION], Options(config=config, depth=0)).plan.depths == (0,)
 
 
 def test_think_typed_in_a_message_opens_no_span(decoder):
@@ -171,6 +179,9 @@ def test_every_seed_id_and_sample_has_its_own_random_stream(decoder):
         ("a", {"policy": "eager"}, "policy"),
         ("a", {"depth": 33}, "depth"),
         ("a", {"stop": [""]}, "stop"),
+        ("a", {"policy": Fixed(-1)}, "max_depth"),
+        ("a", {"policy": Fixed(1), "depth": 2}, "depth has no effect"),
+        ("a", {"temperature": 10**400}, "temperature"),
         ("a", {"samples": 2}, "generate_batch"),
         ("a", {"markers": ("<a>", "")}, "marker"),
     ],
@@ -189,5 +200,5 @@ def test_a_prior_is_checked_against_the_loaded_models(no_loading):
 
 
 def test_two_prompts_cannot_share_an_id(decoder):
-    with pytest.raises(InputError, match="'x': an earlier prompt has this id"):
+    with pytest.raises(InputError, match="an earlier prompt has the id 'x'"):
         decoder.generate_batch([Prompt("a", "x"), Prompt("b", "x")])

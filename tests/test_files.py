@@ -86,6 +86,13 @@ def test_a_bad_config_names_the_file_and_the_cause(saved, text, message):
         load_config(saved("a.toml", text))
 
 
+def test_a_lower_maximum_lowers_the_default_baseline(saved):
+    assert (
+        load_config(saved("a.toml", "[speculation]\nmax_proposal_len = 4")).baseline_proposal_len
+        == 4
+    )
+
+
 def test_options_override_the_file(saved):
     options = Options(config=saved("a.toml", PRIOR), policy="fixed", depth=9)
     config = options.speculation(SpeculationConfig())

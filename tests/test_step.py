@@ -184,3 +184,25 @@ def test_the_step_keeps_the_types_of_its_state():
     after, _ = jax.eval_shape(step, weights, before)
     assert jax.tree.structure(after) == jax.tree.structure(before)
     assert jax.tree.leaves(after) == jax.tree.leaves(before)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sampled(Rigged):
+    """Claims that its drafts were drawn uniformly."""
+
+    deterministic = False
+
+    def propose(self, made, context):
+        made, proposal = super().propose(made, context)
+        logits = np.zeros((*proposal.tokens.shape, VOCAB), np.float32)
+        return made, proposal._replace(lengths=None, logits=logits)
+
+
+def test_a_sampled_chain_that_an_impossible_id_cuts_is_an_error_under_rejection():
+    target = Scripted.of([])
+    drafter = Sampled.of(target)
+    drafter.truth[0, 2] = -1
+    plan = dataclasses.replace(PLAN, rule="rejection", policy=Fixed(2), strict_depth=2)
+    [found] = run(Weights(target, drafter), plan, [request([0], 9)], sampling=Sampling(1))
+    assert (found.token_ids, found.finish) == ([1], Finish.DRAFTER_ERROR)

@@ -71,7 +71,9 @@ def prompts(values: flags.FlagValues) -> list[Prompt]:
     if values.prompt:
         with naming("--prompt"):
             return [Prompt(text) for text in values.prompt]
-    paths = [path for listed in values.prompts for path in listed.split(",")]
+    paths = [path for listed in values.prompts for path in listed.split(",") if path]
+    if not paths:
+        raise InputError("--prompts names no file")
     return [prompt for path in paths for prompt in read_prompts(path)[: values.rows]]
 
 

@@ -1,5 +1,6 @@
 """Chooses the command, parses its flags, and turns bad input into one message and status 2."""
 
+import io
 import os
 import sys
 import warnings
@@ -18,6 +19,8 @@ _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `meridian` with these arguments, and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model writes in any script.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say(f"warning: {message}")

@@ -18,6 +18,7 @@ class Stream(Iterator[str]):
 
     def __init__(self, job: Job) -> None:
         self._pieces = self._decode(job)
+        self._response: Response | None = None
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -27,6 +28,8 @@ class Stream(Iterator[str]):
         """The whole response. Reading this decodes whatever is left."""
         for _ in self:
             pass
+        if self._response is None:
+            raise RuntimeError("the stream was interrupted, so it has no response")
         return self._response
 
     def _decode(self, job: Job) -> Iterator[str]:
@@ -76,8 +79,6 @@ class Decoder:
         self, prompts: Iterable[Prompt | Content], **options: Any
     ) -> Iterator[Response]:
         """Like `generate_batch`, but yields each response once those before it have ended."""
-        if isinstance(prompts, str | Prompt | Mapping):
-            raise InputError("expected a list of prompts; put a single prompt in a list")
         return Job(self.models, prompts, Options.from_keywords(**options)).responses()
 
     def _single(self, prompt: Prompt | Content, keywords: Mapping[str, Any]) -> Job:

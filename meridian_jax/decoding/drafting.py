@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import pallas_kernels
+from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.state import State
 from meridian_jax.drafters import Context, Drafter, Proposal
 from meridian_jax.errors import InputError
@@ -20,28 +21,34 @@ class Drafts(NamedTuple):
     block: Array  # [B, K + 1] int32, the anchor and then the drafts
     lengths: Array  # [B] int32, how many drafts are real
     logits: Array | None  # [B, K, V], if the drafts were sampled and the rule reads them
-    fault: Array  # [B] bool
+    cut: Array  # [B] bool, an id outside the vocabulary ended the chain
+    fault: Array  # [B] bool, that, or a confidence outside [0, 1]
+
+    @property
+    def biased(self) -> Array:
+        """[B] bool: a sampled chain was cut by an impossible id, so its length saw its drafts."""
+        return self.cut & (self.logits is not None)
 
 
 def draft(drafter: Drafter | None, state: State, depth: Array, keys: Array) -> tuple[Any, Drafts]:
     """Asks for `depth` [B] drafts, if any row wants one. Returns the drafter's new state too."""
     rows, deepest = state.rows, state.plan.depths[-1]
     anchor = jnp.take_along_axis(rows.tokens, rows.length[:, None] - 1, axis=1)
-    nothing = Drafts(jnp.tile(anchor, deepest + 1), jnp.zeros_like(depth), None, depth < 0)
+    false = jnp.zeros(len(depth), bool)
+    nothing = Drafts(jnp.tile(anchor, deepest + 1), jnp.zeros_like(depth), None, false, false)
     if drafter is None or deepest == 0:
         return state.caches.drafter, nothing
 
+    @jax.jit  # So that finding its shapes and running it trace it once.
     def propose(drafter_state: Any) -> tuple[Any, Drafts]:
         draw = functools.partial(_draw, state, keys)
         context = Context(rows.tokens, rows.length, depth, deepest, state.plan.vocab_size, draw)
         drafter_state, proposal = drafter.propose(drafter_state, context)
-        return drafter_state, _checked(drafter.name, proposal, state, anchor, depth)
+        return drafter_state, _checked(drafter, proposal, state, anchor, depth)
 
-    def skip(drafter_state: Any) -> tuple[Any, Drafts]:
-        logits = jax.eval_shape(propose, drafter_state)[1].logits
-        return drafter_state, nothing._replace(logits=jax.tree.map(jnp.zeros_like, logits))
-
-    return jax.lax.cond(depth.any(), propose, skip, state.caches.drafter)
+    logits = jax.tree.map(jnp.zeros_like, propose.eval_shape(state.caches.drafter)[1].logits)
+    skipped = state.caches.drafter, nothing._replace(logits=logits)
+    return when(depth.any(), lambda before: propose(before[0]), skipped)
 
 
 def _draw(state: State, keys: Array, logits: Array, index: Array) -> tuple[Array, Array]:
@@ -54,10 +61,14 @@ def _draw(state: State, keys: Array, logits: Array, index: Array) -> tuple[Array
     return pallas_kernels.sample(logits, keys[jnp.arange(len(keys)), index]), logits
 
 
-def _checked(name: str, proposal: Proposal, state: State, anchor: Array, depth: Array) -> Drafts:
+def _checked(
+    drafter: Drafter, proposal: Proposal, state: State, anchor: Array, depth: Array
+) -> Drafts:
+    name = drafter.name
     shape, vocab = (len(depth), state.plan.depths[-1]), state.plan.vocab_size
     chex.assert_shape(proposal.tokens, shape, custom_message=f"{name}: Proposal.tokens")
-    logits = proposal.logits if state.rule in ("rejection", "block") else None
+    sampled = state.rule in ("rejection", "block") and not drafter.deterministic
+    logits = proposal.logits if sampled else None
     if logits is not None:
         chex.assert_shape(logits, (*shape, vocab), custom_message=f"{name}: Proposal.logits")
     if proposal.lengths is not None:
@@ -78,6 +89,5 @@ def _checked(name: str, proposal: Proposal, state: State, anchor: Array, depth: 
     usable = jnp.cumprod(offered & valid, axis=1, dtype=jnp.int32)
     tokens = jnp.where(usable, proposal.tokens.astype(jnp.int32), anchor)
     block = jnp.concatenate([anchor, tokens], axis=1)
-    return Drafts(
-        block, usable.sum(axis=1, dtype=jnp.int32), logits, (offered & faulty).any(axis=1)
-    )
+    lengths = usable.sum(axis=1, dtype=jnp.int32)
+    return Drafts(block, lengths, logits, lengths < depth, (offered & faulty).any(axis=1))

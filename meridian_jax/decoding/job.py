@@ -3,7 +3,7 @@
 import collections
 import hashlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from meridian_jax.decoding.driver import drive
 from meridian_jax.decoding.keys import request_key
@@ -19,6 +19,11 @@ from meridian_jax.models.tokenizer import Encoded
 from meridian_jax.prompts import Content, Prompt
 from meridian_jax.scheduler import Fixed, Measured, Policy, Router, make_policy
 
+_ERRORS = {
+    Finish.ERROR: "the target's logits hold NaN or +inf, or are all -inf",
+    Finish.DRAFTER_ERROR: "the drafter gave an id that its logits cannot have drawn",
+}
+
 
 class Job:
     """Turns prompts and options into requests and a plan, and transcripts into responses."""
@@ -30,6 +35,8 @@ class Job:
         self._sampling = options.sampling(pair.sampling)
         self._config = options.speculation(pair.default_config)
         self.plan = self._plan()
+        if not isinstance(prompts, Iterable) or isinstance(prompts, str | Mapping):
+            raise InputError(f"expected a list of prompts, not {prompts!r:.80}")
         self.requests = self._requests([p if isinstance(p, Prompt) else Prompt(p) for p in prompts])
         self._compile_seconds = 0.0
         self._provenance = {
@@ -82,18 +89,16 @@ class Job:
     def response(self, transcript: Transcript) -> Response:
         """The result of a finished transcript. One that ended in an error also warns."""
         request, error = transcript.request, None
-        if transcript.finish == Finish.ERROR:
-            error = (
-                f"an error in request {request.id!r}, sample {request.sample}: the target's logits "
-                f"for new token {len(transcript.token_ids)} hold NaN or +inf, or are all -inf"
-            )
+        if cause := _ERRORS.get(transcript.finish):
+            where = f"request {request.id!r}, sample {request.sample}"
+            error = f"an error in {where}, at new token {len(transcript.token_ids)}: {cause}"
             warnings.warn(error, RuntimeWarning, stacklevel=2)
         return Response(
             id=request.id,
             sample=request.sample,
             text=transcript.text,
             token_ids=transcript.token_ids,
-            finish_reason=transcript.finish.name.lower(),  # type: ignore[arg-type]
+            finish_reason="error" if error else transcript.finish.name.lower(),  # type: ignore[arg-type]
             error=error,
             logprobs=transcript.logprobs if self._options.logprobs else None,
             token_phases=transcript.token_phases,
@@ -113,6 +118,10 @@ class Job:
             "depth": policy.max_depth
             if own
             else min(config.baseline_proposal_len, policy.max_depth),
+            "max_proposal_len": config.max_proposal_len,
+            "prior": type(config.acceptance_prior).__name__.lower(),
+            "max_new_tokens": int(options.max_new_tokens),
+            "stop": list(options.stop_strings),
             "seed": int(options.seed),
             "batch_size": int(options.batch_size),
             "dtype": self._pair.dtype.name,
@@ -123,7 +132,7 @@ class Job:
     def _plan(self) -> Plan:
         pair, options, config = self._pair, self._options, self._config
         policy: Policy
-        if not pair.has_drafter:
+        if not pair.has_drafter or options.depth == 0:
             policy = Fixed(0)
         elif isinstance(options.policy, Policy):
             policy = options.policy
@@ -162,7 +171,9 @@ class Job:
         options, context = self._options, self._pair.checkpoint.config.context_length
         requests, seen = [], collections.Counter[str]()
         for index, prompt in enumerate(prompts):
-            with naming(f"prompt {index if prompt.id is None else repr(prompt.id)}"):
+            with naming(
+                prompt.source or f"prompt {index if prompt.id is None else repr(prompt.id)}"
+            ):
                 ids, opening = self._encode(prompt.content)
                 if len(self._checked_ids(ids)) >= context:
                     raise InputError(
@@ -170,7 +181,9 @@ class Job:
                     )
                 name = prompt.id or hashlib.sha256(repr(ids).encode()).hexdigest()[:12]
                 if seen[name] and prompt.id:
-                    raise InputError("an earlier prompt has this id, and so the same random stream")
+                    raise InputError(
+                        f"an earlier prompt has the id {name!r}, which keys its random stream"
+                    )
             seen[name] += 1
             name += f"#{seen[name]}" if seen[name] > 1 else ""
             limit = min(len(ids) + options.max_new_tokens, context)
@@ -185,10 +198,12 @@ class Job:
 
     def _encode(self, content: Content) -> Encoded:
         tokenizer, options = self._pair.tokenizer, self._options
-        if isinstance(content, str):
-            if not (options.chat and tokenizer.has_chat_template):
-                return tokenizer.plain_prompt(content)
+        if isinstance(content, str) and options.chat and tokenizer.has_chat_template:
             content = [{"role": "user", "content": content}]
+        if options.thinking is not None and not isinstance(content[0], Mapping):
+            warnings.warn("thinking has no effect without a chat template", stacklevel=2)
+        if isinstance(content, str):
+            return tokenizer.plain_prompt(content)
         if isinstance(content[0], int):
             return tokenizer.ids_prompt(content)  # type: ignore[arg-type]
         return tokenizer.chat_prompt(content, thinking=options.thinking, date=options.date)  # type: ignore[arg-type]

@@ -3,12 +3,13 @@
 import dataclasses
 import datetime
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int
 from meridian_jax.scheduler import Policy, SpeculationConfig, load_config
+from meridian_jax.scheduler.config import MAX_DEPTH
 
 RuleName = Literal["coupled", "rejection", "block"]
 Marker: TypeAlias = str | Sequence[int]
@@ -43,7 +44,7 @@ class Options:
     """
 
     max_new_tokens: int = 256
-    stop: str | Sequence[str] = ()
+    stop: str | Sequence[str] | None = None
     seed: int = 0
     temperature: float | None = None
     top_k: int | None = None
@@ -79,6 +80,12 @@ class Options:
             isinstance(self.markers, list | tuple) and len(self.markers) == 2
         ):
             raise InputError(f"markers must be a start and an end, not {self.markers!r}")
+        if isinstance(self.policy, Policy):
+            check_int("the policy's max_depth", self.policy.max_depth, 0, MAX_DEPTH)
+            if not isinstance(self.policy, Hashable):
+                raise InputError("a policy must be hashable, as a frozen dataclass is")
+            if self.depth is not None:
+                raise InputError("depth has no effect on a policy of your own")
         if isinstance(self.config, str | os.PathLike):
             object.__setattr__(self, "config", load_config(self.config))
         if not isinstance(self.config, SpeculationConfig | None):
@@ -96,7 +103,8 @@ class Options:
     @property
     def stop_strings(self) -> Sequence[str]:
         """`stop` as a sequence."""
-        return self.stop if isinstance(self.stop, list | tuple) else [self.stop]  # type: ignore[list-item]
+        stop: Any = () if self.stop is None else self.stop
+        return stop if isinstance(stop, list | tuple) else [stop]
 
     def sampling(self, default: Sampling) -> Sampling:
         """`default`, with the settings that were given."""

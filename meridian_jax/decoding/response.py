@@ -61,7 +61,7 @@ class Response:
       prefill_seconds: from reading the prompt to the first token.
       compile_seconds: what the run that this response belongs to spent compiling.
       provenance: the models, sampling settings and device.
-      settings: the rest of what it takes to repeat the run.
+      settings: the main options of the run.
     """
 
     id: str

@@ -65,6 +65,7 @@ class Finish(enum.IntEnum):
     STOP = 1
     LENGTH = 2
     ERROR = 3  # The target's logits were no distribution.
+    DRAFTER_ERROR = 4  # Verifying its drafts would have biased the output.
 
 
 class Caches(NamedTuple):

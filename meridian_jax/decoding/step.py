@@ -46,7 +46,7 @@ def _schedule(plan: Plan, rows: Rows) -> Decision:
 def _commit(
     plan: Plan, rows: Rows, decision: Decision, drafts: Drafts, verified: Verified
 ) -> tuple[Rows, Info]:
-    count, finish = _cut(plan, rows, verified)
+    count, finish = _cut(plan, rows, drafts, verified)
     accepted = jnp.minimum(verified.accepted, count)
     proposed = jnp.where(count > verified.accepted, drafts.lengths, accepted)
     router, phases = plan.router.read(rows.router, verified.tokens, count, finish != Finish.RUNNING)
@@ -78,15 +78,15 @@ def _commit(
     )
 
 
-def _cut(plan: Plan, rows: Rows, verified: Verified) -> tuple[Array, Array]:
+def _cut(plan: Plan, rows: Rows, drafts: Drafts, verified: Verified) -> tuple[Array, Array]:
     """How many tokens each row commits, and its Finish. A stop token stays; a broken one goes."""
     offered = verified.accepted + 1
     stop = _first(jnp.isin(verified.tokens, jnp.array(plan.stop_ids, jnp.int32)))
-    broken = _first(~verified.sound)
+    broken = _first(~verified.sound | drafts.biased[:, None])
     count = jnp.minimum(offered, jnp.minimum(stop + 1, broken))
     finish = jnp.select(
-        [stop < count, count < offered, rows.length + count >= rows.limit],
-        [jnp.int32(Finish.STOP), jnp.int32(Finish.ERROR), jnp.int32(Finish.LENGTH)],
+        [drafts.biased, stop < count, count < offered, rows.length + count >= rows.limit],
+        list(jnp.int32([Finish.DRAFTER_ERROR, Finish.STOP, Finish.ERROR, Finish.LENGTH])),
         jnp.int32(Finish.RUNNING),
     )
     running = rows.finish == Finish.RUNNING

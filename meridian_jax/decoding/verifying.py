@@ -3,11 +3,11 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 import pallas_kernels
+from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.drafting import Drafts
 from meridian_jax.decoding.sampling import is_distribution
 from meridian_jax.decoding.state import State
@@ -25,19 +25,32 @@ class Verified(NamedTuple):
     sound: Array  # [B, K + 1] bool, the logits were a distribution
 
 
+_COLUMN_TYPES = jnp.int32, jnp.float32, jnp.float32, jnp.int32, jnp.bool
+
+
 def verify(
     target: LanguageModel, state: State, drafts: Drafts, keys: Array
 ) -> tuple[Any, Verified]:
     """Runs the smallest compiled pass that holds every row's drafts. Returns the new cache too."""
-    depths = state.plan.depths
-    passes = [functools.partial(_verify_at, depth, target, state, drafts, keys) for depth in depths]
+    depths, (batch, width) = state.plan.depths, drafts.block.shape
     smallest = jnp.sum(jnp.array(depths) < drafts.lengths.max())
-    return jax.lax.switch(smallest, passes, state.caches.target)
+    columns = (jnp.zeros((batch, width), dtype) for dtype in _COLUMN_TYPES)
+    result = state.caches.target, Verified(jnp.zeros(batch, jnp.int32), *columns)
+    for index, depth in enumerate(depths):
+        run_pass = functools.partial(_verify_at, depth, target, state, drafts, keys)
+        result = when(index == smallest, run_pass, result)
+    return result
 
 
 def _verify_at(
-    depth: int, target: LanguageModel, state: State, drafts: Drafts, keys: Array, cache: Any
+    depth: int,
+    target: LanguageModel,
+    state: State,
+    drafts: Drafts,
+    keys: Array,
+    before: tuple[Any, Verified],
 ) -> tuple[Any, Verified]:
+    cache, _ = before
     block = drafts.block[:, : depth + 1]
     states, cache = target(block, state.rows.length - 1, cache)
     raw = target.logits(states)

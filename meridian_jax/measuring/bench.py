@@ -10,7 +10,6 @@ from meridian_jax.errors import InputError, check_int
 from meridian_jax.measuring.bench_report import PLAIN, BenchReport, Trial
 from meridian_jax.measuring.rounding import measure_rounding
 from meridian_jax.prompts import Content, Prompt
-from meridian_jax.scheduler import Fixed
 
 
 def bench(
@@ -39,7 +38,7 @@ def bench(
     modes = modes or {name: {"policy": name} for name in ("fixed", "guarded")}
     if PLAIN in modes or shared.samples != 1:
         raise InputError(f"bench takes one sample a prompt, and no mode named {PLAIN!r}")
-    settings = {PLAIN: dataclasses.replace(shared, policy=Fixed(0))}
+    settings = {PLAIN: dataclasses.replace(shared, policy=None, depth=0, strict=False)}
     settings |= {name: Options.from_keywords(**{**options, **m}) for name, m in modes.items()}
 
     given = [prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts]

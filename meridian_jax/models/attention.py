@@ -32,8 +32,10 @@ def init_cache(batch: int, capacity: int, heads: int, dim: int, dtype: DTypeLike
 
 def write(cache: LayerCache, keys: Array, values: Array, positions: Array) -> LayerCache:
     """Stores [B, W, G, D] at `positions` [B, W], and drops those past the capacity."""
-    # A masked position has weight 0, but 0 times NaN would still reach the positions before it.
-    values = jnp.where(jnp.isfinite(values), values, 0)
+    # A masked position has weight 0, but 0 times a NaN value would still reach the positions
+    # before it. Moved to the key, the NaN reaches exactly those that can see it.
+    finite = jnp.isfinite(values)
+    keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     rows = jnp.arange(len(positions))[:, None]
 
     def store(held: Array, new: Array) -> Array:

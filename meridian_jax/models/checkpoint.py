@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
-import huggingface_hub
+import huggingface_hub.utils
 import jax.numpy as jnp
 import numpy as np
 import safetensors
@@ -22,6 +22,7 @@ from meridian_jax.models.transformer import Tensors, Transformer, tensor_shapes
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_HEAD = "lm_head.weight"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Checkpoint:
     @classmethod
     def open(cls, source: str | os.PathLike[str]) -> Self:
         """Reads the small files of a folder or hub id. It downloads and reads no weights."""
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"a checkpoint is a hub id or a folder, not {source!r}")
         name, folder = os.fspath(source), Path(source).expanduser()
         if name and folder.is_dir():
             folder = folder.resolve()
@@ -52,7 +55,8 @@ class Checkpoint:
         elif not name or folder.exists() or name.startswith((".", "/", "~")):
             raise InputError(f"checkpoint {name!r} is not a folder")
         else:
-            folder = _download(name, _SMALL_FILES)
+            with huggingface_hub.utils.disable_progress_bars():
+                folder = _download(name, _SMALL_FILES)
             revision = folder.name
         raw = _read_json(folder / "config.json")
         with naming(f"{name}: config.json"):
@@ -69,9 +73,13 @@ class Checkpoint:
 
     def load(self, dtype: DTypeLike = jnp.bfloat16) -> Transformer:
         """Reads the weights onto the default device, two layers at a time."""
-        self.check_weights()
+        config = self.config
+        if _HEAD in self._tensor_files and config.tied_embeddings:
+            # As in transformers, a stored head that differs from the embedding is not tied.
+            same = np.array_equal(self._read(_HEAD), self._read("model.embed_tokens.weight"))
+            config = dataclasses.replace(config, tied_embeddings=same)
         with ThreadPoolExecutor(2) as pool:
-            return Transformer(self.config, Tensors(self._read, dtype), pool.map)
+            return Transformer(config, Tensors(self._read, dtype), pool.map)
 
     def _read(self, name: str) -> np.ndarray:
         with _opened(self._tensor_files[name]) as file:
@@ -80,16 +88,17 @@ class Checkpoint:
     @functools.cached_property
     def _tensor_files(self) -> dict[str, Path]:
         shards = self._shards()
-        if self.revision is not None:
+        if self.revision is not None and not all((self.folder / s).exists() for s in shards):
             _download(self.name, shards, self.revision)
         wanted, found = tensor_shapes(self.config), {}
+        allowed = tensor_shapes(dataclasses.replace(self.config, tied_embeddings=False))
         for path in (self.folder / shard for shard in shards):
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118
-                    if name in wanted:
-                        _check_tensor(name, file.get_slice(name), wanted[name])
+                    if name in allowed:
+                        _check_tensor(name, file.get_slice(name), allowed[name])
                         found[name] = path
-                    elif not _is_redundant(name):
+                    elif not name.endswith("rotary_emb.inv_freq"):  # Older files store these.
                         raise InputError(f"tensor {name} has no place in config.json's model")
         if missing := [name for name in wanted if name not in found]:
             raise InputError(f"{self.name} lacks {len(missing)} tensors, such as {missing[0]}")
@@ -138,8 +147,3 @@ def _check_tensor(name: str, header: Any, shape: tuple[int, ...]) -> None:
         raise InputError(f"tensor {name} is {header.get_dtype()}, which is not implemented")
     if (stored := tuple(header.get_shape())) != shape:
         raise InputError(f"tensor {name} has shape {stored}, but config.json implies {shape}")
-
-
-def _is_redundant(name: str) -> bool:
-    """Older files store the tied head a second time, and the rotary frequencies."""
-    return name == "lm_head.weight" or name.endswith("rotary_emb.inv_freq")

@@ -90,6 +90,9 @@ class ModelConfig:
     @classmethod
     def from_hf(cls, raw: Json) -> Self:
         """Reads config.json as transformers 4 or 5 spells it; refuses what is not implemented."""
+        for key in ("architectures", "layer_types"):
+            if not isinstance(raw.get(key), list | None):
+                raise InputError(f"{key} must be a list, not {raw[key]!r}")
         family = _family(raw)
         raw = {**_DEFAULTS, **_FAMILIES[family][1], **raw}
         _refuse_unimplemented(raw)
@@ -165,7 +168,9 @@ def _rope(raw: Json) -> tuple[float, Llama3Scaling | None]:
         raise InputError(f"{where} of type {kind!r} is not implemented; 'llama3' is")
     keys = [field.name for field in dataclasses.fields(Llama3Scaling)] if kind == "llama3" else []
     for key in keys:
-        check_number(f"{where}.{key}", rope.get(key), 0)
+        check_number(f"{where}.{key}", rope.get(key), 1e-6)
+    if keys and rope["low_freq_factor"] >= rope["high_freq_factor"]:
+        raise InputError(f"{where}.low_freq_factor must be under high_freq_factor")
     for key, value in rope.items():
         if key not in keys and value not in _NEUTRAL.get(key, ()):
             raise InputError(f"{where}.{key} = {value!r} is not implemented")

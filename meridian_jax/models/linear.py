@@ -75,9 +75,12 @@ def _contract(spec: str, rows: Array, weight: Array) -> Array:
 
 
 def _plain_product(rows: Array, weight: Array) -> Array:
-    if len(rows) == 1 and weight.dtype == jnp.bfloat16:
-        rows = jnp.pad(rows, ((0, 1), (0, 0)))  # XLA's CPU path for one row is far slower.
-    return _contract("mk,nk->mn", rows, weight)
+    if jax.default_backend() != "cpu" or (len(rows) == 1 and weight.dtype == jnp.float32):
+        return _contract("mk,nk->mn", rows, weight)
+    # On a CPU, XLA runs this sum as one library call that is faster than its matrix product,
+    # provided that there are two rows.
+    rows = jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0)))
+    return (weight[:, None].astype(jnp.float32) * rows.astype(jnp.float32)).sum(axis=-1).T
 
 
 def _tiled_product(rows: Array, pieces: Sequence[Array]) -> Array:

@@ -85,7 +85,7 @@ class Tokenizer:
                 self._hf.apply_chat_template(list(messages), add_generation_prompt=add, **variables)
                 for add in (False, True)
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
             raise InputError(f"the chat template of {self.name} failed: {error}") from error
         opening = whole[len(os.path.commonprefix([history, whole])) :]  # noqa: RUF071
         return Encoded(self.encode(whole), self.encode(opening))

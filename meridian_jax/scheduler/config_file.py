@@ -38,6 +38,10 @@ def _parse(document: Table) -> SpeculationConfig:
             table[name] = kind(**table[name])
     if "acceptance_prior" in table:
         table["acceptance_prior"] = _parse_prior(_table(table, "acceptance_prior"))
+    if isinstance(most := table.get("max_proposal_len"), int):
+        table.setdefault(
+            "baseline_proposal_len", min(SpeculationConfig.baseline_proposal_len, most)
+        )
     return SpeculationConfig(**table)
 
 
