@@ -64,8 +64,12 @@ class Linear(nnx.Module):
     def embed(self, ids: Array) -> Array:
         """The weight's rows for `ids` [...], as [..., in] float32. Ids past the end are clipped."""
         [weight], ids = self.pieces, jnp.clip(ids, 0, self.out_features - 1)
-        rows = weight[...][ids // _TILE, :, ids % _TILE] if self.tiled else weight[...][ids]
-        return rows.astype(jnp.float32)
+        if self.tiled:
+            return weight[...][ids // _TILE, :, ids % _TILE].astype(jnp.float32)
+        # As bits, or XLA in JAX 0.10 widens the whole table before it reads a row.
+        table, ids = jax.lax.optimization_barrier((weight[...], ids))
+        bits = jax.lax.bitcast_convert_type(table, f"uint{8 * self.dtype.itemsize}")
+        return jax.lax.bitcast_convert_type(bits[ids], self.dtype).astype(jnp.float32)
 
 
 def _contract(spec: str, rows: Array, weight: Array) -> Array:
@@ -78,9 +82,10 @@ def _plain_product(rows: Array, weight: Array) -> Array:
     if jax.default_backend() != "cpu" or (len(rows) == 1 and weight.dtype == jnp.float32):
         return _contract("mk,nk->mn", rows, weight)
     # On a CPU, XLA runs this sum as one library call that is faster than its matrix product,
-    # provided that there are two rows.
-    rows = jnp.pad(rows, ((0, int(len(rows) == 1)), (0, 0)))
-    return (weight[:, None].astype(jnp.float32) * rows.astype(jnp.float32)).sum(axis=-1).T
+    # provided that there are two rows. The barrier keeps a loop from hoisting the widened weights.
+    rows = jnp.pad(rows.astype(jnp.float32), ((0, int(len(rows) == 1)), (0, 0)))
+    weight, rows = jax.lax.optimization_barrier((weight, rows))
+    return (weight[:, None].astype(jnp.float32) * rows).sum(axis=-1).T
 
 
 def _tiled_product(rows: Array, pieces: Sequence[Array]) -> Array:
