@@ -38,7 +38,7 @@ def verify(
     result = state.caches.target, Verified(jnp.zeros(batch, jnp.int32), *columns)
     for index, depth in enumerate(depths):
         run_pass = functools.partial(_verify_at, depth, target, state, drafts, keys)
-        result = when(index == smallest, run_pass, result)
+        result = when(smallest == index, run_pass, result)
     return result
 
 
