@@ -16,13 +16,17 @@ def cache_programs_on_disk() -> None:
         jax.config.update("jax_compilation_cache_dir", str(home / "meridian"))
 
 
-def compile_with(weights: Any, function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+def compile_with(
+    weights: Any, function: Callable[..., Any], *args: Any, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
     """Compiles `function(weights, *args)` with the first of `args` donated, and binds `weights`.
 
     They are flattened once, because walking a model's modules takes milliseconds a call.
     """
     leaves, structure = jax.tree.flatten(weights)
-    return functools.partial(_apply.lower(function, structure, leaves, *args).compile(), leaves)
+    return functools.partial(
+        _apply.lower(function, structure, leaves, *args).compile(options or None), leaves
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)

@@ -12,6 +12,7 @@ from meridian_jax.decoding.loop import loop
 from meridian_jax.decoding.sampling import Sampler
 from meridian_jax.decoding.state import Caches, Info, Plan, State, Weights
 from meridian_jax.decoding.step import step
+from meridian_jax.models.linear import wide_pass_options
 
 _LEAST_CAPACITY = 512
 
@@ -34,7 +35,8 @@ class Prefill:
         self._weights = weights
         self._empty = _empty_caches.lower(weights, 1, capacity).compile()
         self.shapes: Caches = _empty_caches.eval_shape(weights, 1, capacity)
-        self._read = compile_with(weights, slots.prefill, self.shapes, *self._piece([0], 0))
+        arguments, options = (self.shapes, *self._piece([0], 0)), wide_pass_options(weights)
+        self._read = compile_with(weights, slots.prefill, *arguments, options=options)
 
     def __call__(self, prompt: Sequence[int]) -> Caches:
         """The caches of a batch of one that has read all but the last token."""
