@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from meridian_jax.errors import InputError, check_choice, naming
+from meridian_jax.errors import InputError, check_choice, check_int, naming
 
 Content: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -24,11 +24,13 @@ class Prompt:
       content: text is one user message, if the model has a chat template.
       id: names its responses and keys their random stream. By default the content does.
       source: the file and line that it came from, for messages.
+      domain: the kind of text that a study counts it under: by default, its file's stem.
     """
 
     content: Content
     id: str | None = None
     source: str | None = dataclasses.field(default=None, compare=False)
+    domain: str = dataclasses.field(default="prompts", compare=False)
 
     def __post_init__(self) -> None:
         content: Any = self.content
@@ -62,10 +64,18 @@ def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
         if line.strip():
             with naming(source := f"{path}, line {number}"):
                 record = _parse(line) if path.suffix.lower() == ".jsonl" else {"prompt": line}
-                prompts.append(_from_record(record, f"{path.stem}:{len(prompts)}", source))
+                prompts.append(_from_record(record, path.stem, len(prompts), source))
     if not prompts:
         raise InputError(f"{path} holds no prompt")
     return prompts
+
+
+def starter_prompts(rows: int | None = None) -> list[Prompt]:
+    """The built-in prompts in three domains, or the first `rows` of each."""
+    if rows is not None:
+        check_int("rows", rows, 1)
+    paths = sorted((Path(__file__).parent / "starter_prompts").glob("*.txt"))
+    return [prompt for path in paths for prompt in read_prompts(path)[:rows]]
 
 
 def _parse(line: str) -> object:
@@ -75,7 +85,7 @@ def _parse(line: str) -> object:
         raise InputError(f"not JSON at column {error.colno}: {error.msg}") from error
 
 
-def _from_record(record: object, default_id: str, source: str) -> Prompt:
+def _from_record(record: object, stem: str, row: int, source: str) -> Prompt:
     keys = [key for key in _CONTENT_KEYS if isinstance(record, dict) and key in record]
     if not isinstance(record, dict) or len(keys) != 1:
         raise InputError(f"expected an object with exactly one of {', '.join(_CONTENT_KEYS)}")
@@ -84,7 +94,8 @@ def _from_record(record: object, default_id: str, source: str) -> Prompt:
         if not (isinstance(content, list) and content and isinstance(content[0], str)):
             raise InputError("turns must be a list of texts")
         content = content[0]
-    return Prompt(content, default_id if record.get("id") is None else str(record["id"]), source)
+    name = f"{stem}:{row}" if record.get("id") is None else str(record["id"])
+    return Prompt(content, name, source, domain=stem)
 
 
 def _checked_message(message: object) -> Mapping[str, Any]:

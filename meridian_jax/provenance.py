@@ -2,7 +2,8 @@
 
 import dataclasses
 import datetime
-from typing import ClassVar, TypeAlias
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
 
 
 class SyntheticProvenanceError(ValueError):
@@ -55,3 +56,19 @@ def as_json(provenance: Provenance) -> dict[str, object]:
         if value is not None
     }
     return {"kind": provenance.kind, **fields}
+
+
+def from_json(fields: Mapping[str, Any]) -> Provenance:
+    """The inverse of `as_json`. Raises ValueError for a missing, unknown or ill-typed field."""
+    fields = dict(fields)
+    kinds: dict[str, type[Provenance]] = {Measured.kind: Measured, Synthetic.kind: Synthetic}
+    if (kind := kinds.get(str(name := fields.pop("kind", None)))) is None:
+        raise ValueError(f"kind must be 'measured' or 'synthetic', not {name!r}")
+    known = {field.name: field.default for field in dataclasses.fields(kind)}
+    if unknown := [name for name in fields if name not in known]:
+        raise ValueError(f"unknown key {unknown[0]!r}; use {', '.join(known)}")
+    if missing := [k for k, v in known.items() if v is dataclasses.MISSING and k not in fields]:
+        raise ValueError(f"it lacks {', '.join(missing)}")
+    if isinstance(date := fields.get("recorded_on"), str):
+        fields["recorded_on"] = datetime.date.fromisoformat(date)
+    return kind(**fields)

@@ -9,11 +9,11 @@ from types import ModuleType
 
 from absl import flags
 
-from meridian_jax.cli import bench, generate
+from meridian_jax.cli import bench, generate, record
 from meridian_jax.errors import InputError, check_choice
 from meridian_jax.version import __version__
 
-_COMMANDS = {"generate": generate, "bench": bench}
+_COMMANDS = {"generate": generate, "bench": bench, "record": record}
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import pallas_kernels
@@ -20,6 +21,7 @@ class Drafts(NamedTuple):
 
     block: Array  # [B, K + 1] int32, the anchor and then the drafts
     lengths: Array  # [B] int32, how many drafts are real
+    confidence: Array  # [B, K] float32, NaN if the drafter gives none
     logits: Array | None  # [B, K, V], if the drafts were sampled and the rule reads them
     cut: Array  # [B] bool, an id outside the vocabulary ended the chain
     fault: Array  # [B] bool, that, or a confidence outside [0, 1]
@@ -32,10 +34,14 @@ class Drafts(NamedTuple):
 
 def draft(drafter: Drafter | None, state: State, depth: Array, keys: Array) -> tuple[Any, Drafts]:
     """Asks for `depth` [B] drafts, if any row wants one. Returns the drafter's new state too."""
-    rows, deepest = state.rows, state.plan.depths[-1]
+    rows, deepest = state.rows, state.plan.deepest
     anchor = jnp.take_along_axis(rows.tokens, rows.length[:, None] - 1, axis=1)
     false = jnp.zeros(len(depth), bool)
-    nothing = Drafts(jnp.tile(anchor, deepest + 1), jnp.zeros_like(depth), None, false, false)
+    block, unknown = (
+        jnp.tile(anchor, deepest + 1),
+        jnp.full((len(depth), deepest), np.float32("nan")),
+    )
+    nothing = Drafts(block, jnp.zeros_like(depth), unknown, None, false, false)
     if drafter is None or deepest == 0:
         return state.caches.drafter, nothing
 
@@ -65,7 +71,7 @@ def _checked(
     drafter: Drafter, proposal: Proposal, state: State, anchor: Array, depth: Array
 ) -> Drafts:
     name = drafter.name
-    shape, vocab = (len(depth), state.plan.depths[-1]), state.plan.vocab_size
+    shape, vocab = (len(depth), state.plan.deepest), state.plan.vocab_size
     chex.assert_shape(proposal.tokens, shape, custom_message=f"{name}: Proposal.tokens")
     sampled = state.rule in ("rejection", "block") and not drafter.deterministic
     logits = proposal.logits if sampled else None
@@ -83,11 +89,14 @@ def _checked(
     offered = jnp.arange(shape[1]) < depth[:, None]
     valid = (proposal.tokens >= 0) & (proposal.tokens < vocab)
     faulty = ~valid
-    if (confidence := proposal.confidence) is not None:
+    confidence = jnp.full(shape, np.float32("nan"))
+    if proposal.confidence is not None:
+        confidence = proposal.confidence.astype(jnp.float32)
         chex.assert_shape(confidence, shape, custom_message=f"{name}: Proposal.confidence")
         faulty |= ~((confidence >= 0) & (confidence <= 1))
     usable = jnp.cumprod(offered & valid, axis=1, dtype=jnp.int32)
     tokens = jnp.where(usable, proposal.tokens.astype(jnp.int32), anchor)
     block = jnp.concatenate([anchor, tokens], axis=1)
     lengths = usable.sum(axis=1, dtype=jnp.int32)
-    return Drafts(block, lengths, logits, lengths < depth, (offered & faulty).any(axis=1))
+    fault = (offered & faulty).any(axis=1)
+    return Drafts(block, lengths, confidence, logits, lengths < depth, fault)

@@ -27,6 +27,11 @@ def drive(programs: Programs, transcripts: Iterable[Transcript]) -> Iterator[Tra
         running |= admitted
         if not running:
             return
+        half = programs.batch // 2
+        if len(running) <= half and programs.halving_pays(max(t.room for t in running.values())):
+            idle = [slot for slot in range(programs.batch) if slot not in running]
+            state = programs.shrink(state, [*running, *idle][:half])  # Idle, so none is waiting.
+            running = dict(enumerate(running.values()))
 
         began = time.perf_counter()
         # The step that gives a first token runs alone, since its time belongs to prefill.

@@ -3,8 +3,9 @@
 import collections
 import hashlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from meridian_jax import provenance as origin
 from meridian_jax.decoding.driver import drive
 from meridian_jax.decoding.keys import request_key
 from meridian_jax.decoding.options import Marker, Options
@@ -26,18 +27,30 @@ _ERRORS = {
 
 
 class Job:
-    """Turns prompts and options into requests and a plan, and transcripts into responses."""
+    """Turns prompts and options into requests and a plan, and transcripts into responses.
+
+    Attributes:
+      plan: what the step compiles for. With `dense`, it decodes plainly and drafts everywhere.
+      requests: each response to decode, in order.
+      prompts: each request's.
+    """
 
     def __init__(
-        self, pair: ModelPair, prompts: Iterable[Prompt | Content], options: Options
+        self,
+        pair: ModelPair,
+        prompts: Iterable[Prompt | Content],
+        options: Options,
+        *,
+        dense: bool = False,
     ) -> None:
         self._pair, self._options = pair, options
         self._sampling = options.sampling(pair.sampling)
         self._config = options.speculation(pair.default_config)
-        self.plan = self._plan()
+        self.plan = self._plan(dense)
         if not isinstance(prompts, Iterable) or isinstance(prompts, str | Mapping):
             raise InputError(f"expected a list of prompts, not {prompts!r:.80}")
-        self.requests = self._requests([p if isinstance(p, Prompt) else Prompt(p) for p in prompts])
+        self.prompts = self._requests([p if isinstance(p, Prompt) else Prompt(p) for p in prompts])
+        self.requests = list(self.prompts)
         self._compile_seconds = 0.0
         self._provenance = {
             opening: pair.provenance(
@@ -49,24 +62,37 @@ class Job:
             for run in set(self._provenance.values()):
                 prior.check_applies_to(run)
 
-    def transcripts(self, *, streaming: bool) -> Iterator[Transcript]:
-        """Loads, compiles and decodes. Yields a transcript each time it has grown."""
-        if not self.requests:
+    @property
+    def greedy(self) -> bool:
+        """Whether the temperature is 0."""
+        return self._sampling.temperature == 0
+
+    def provenance(self, request: Request) -> origin.Measured:
+        """What the response to `request` may claim."""
+        return self._provenance[request.opening]
+
+    def transcripts(
+        self, *, streaming: bool, requests: Collection[Request] | None = None
+    ) -> Iterator[Transcript]:
+        """Loads, compiles and decodes. Yields a transcript each time it has grown.
+
+        `requests` replaces this job's: some of them, or those of a job with the same plan too.
+        """
+        requests = self.requests if requests is None else requests
+        if not requests:
             return
         options, stop = self._options, self._options.stop_strings
         programs = Programs(
             self._pair.weights(drafting=self.plan.policy.max_depth > 0),
             self.plan,
             self._sampling.sampler(),
-            batch=options.batch_size
-            if options.strict
-            else min(options.batch_size, len(self.requests)),
-            capacity=capacity_for(max(request.limit for request in self.requests)),
+            batch=options.batch_size if options.strict else min(options.batch_size, len(requests)),
+            capacity=capacity_for(max(request.limit for request in requests)),
             streaming=streaming or bool(stop),  # Only the host can read text.
         )
         self._compile_seconds = programs.compile_seconds
         decode = self._pair.tokenizer.decode
-        yield from drive(programs, (Transcript(request, decode, stop) for request in self.requests))
+        yield from drive(programs, (Transcript(request, decode, stop) for request in requests))
 
     def responses(self, *, streaming: bool = False) -> Iterator[Response]:
         """Yields responses in prompt order, each as soon as it and those before it have ended."""
@@ -101,16 +127,20 @@ class Job:
             finish_reason="error" if error else transcript.finish.name.lower(),  # type: ignore[arg-type]
             error=error,
             logprobs=transcript.logprobs if self._options.logprobs else None,
+            entropies=transcript.entropies,
+            supports=transcript.supports,
             token_phases=transcript.token_phases,
             cycles=transcript.cycles,
             prompt_ids=list(request.prompt),
             prefill_seconds=transcript.prefill_seconds,
             compile_seconds=self._compile_seconds,
-            provenance=self._provenance[request.opening],
-            settings=self._settings(),
+            provenance=self.provenance(request),
+            settings=self.settings,
         )
 
-    def _settings(self) -> dict[str, object]:
+    @property
+    def settings(self) -> dict[str, object]:
+        """The main options, as plain values."""
         options, config, policy = self._options, self._config, self.plan.policy
         own = policy is options.policy
         return {
@@ -129,7 +159,7 @@ class Job:
             "date": options.date.isoformat(),
         }
 
-    def _plan(self) -> Plan:
+    def _plan(self, dense: bool) -> Plan:
         pair, options, config = self._pair, self._options, self._config
         policy: Policy
         if not pair.has_drafter or options.depth == 0:
@@ -145,6 +175,7 @@ class Job:
             router=self._router(),
             stop_ids=pair.tokenizer.stop_ids,
             strict_depth=max(config.max_proposal_len, policy.max_depth) if options.strict else None,
+            dense=dense,
         )
 
     def _router(self) -> Router:
@@ -167,9 +198,9 @@ class Job:
             raise InputError(f"a marker is some text or a list of token ids, not {marker!r}")
         return self._checked_ids(ids)
 
-    def _requests(self, prompts: list[Prompt]) -> list[Request]:
+    def _requests(self, prompts: list[Prompt]) -> dict[Request, Prompt]:
         options, context = self._options, self._pair.checkpoint.config.context_length
-        requests, seen = [], collections.Counter[str]()
+        requests, seen = {}, collections.Counter[str]()
         for index, prompt in enumerate(prompts):
             with naming(
                 prompt.source or f"prompt {index if prompt.id is None else repr(prompt.id)}"
@@ -189,11 +220,10 @@ class Job:
             limit = min(len(ids) + options.max_new_tokens, context)
             for sample in range(options.samples):
                 key = request_key(options.seed, name, sample)
-                requests.append(
-                    Request(
-                        id=name, sample=sample, prompt=ids, opening=opening, limit=limit, key=key
-                    )
+                request = Request(
+                    id=name, sample=sample, prompt=ids, opening=opening, limit=limit, key=key
                 )
+                requests[request] = prompt
         return requests
 
     def _encode(self, content: Content) -> Encoded:

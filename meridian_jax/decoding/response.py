@@ -29,6 +29,8 @@ class Cycle:
       basis: why the hook chose its depth.
       guard: whether the guard let it draft.
       drafter_fault: the drafter gave an id outside the vocabulary or a confidence outside [0, 1].
+      drafts: the token ids that the drafter offered.
+      confidences: the drafter's for each of them; empty if it gives none.
       seconds: its wall time when streaming; otherwise the mean of the cycles that ran with it.
     """
 
@@ -40,6 +42,8 @@ class Cycle:
     basis: Basis
     guard: GuardStatus
     drafter_fault: bool
+    drafts: tuple[int, ...] = ()
+    confidences: tuple[float, ...] = dataclasses.field(default=(), compare=False)
     seconds: float = dataclasses.field(compare=False)
 
 
@@ -55,6 +59,8 @@ class Response:
       finish_reason: `length` is the budget or the end of the context.
       error: what went wrong, if `finish_reason` is `error`.
       logprobs: on request, the target's for each token, before temperature and filters.
+      entropies: in nats, of the distribution that each token was drawn from, after them.
+      supports: how many tokens survived each of those distributions' filters.
       token_phases: `think` or `output` for each token.
       cycles: every pass after the first token.
       prompt_ids: the prompt as the model read it.
@@ -71,6 +77,8 @@ class Response:
     finish_reason: Literal["stop", "length", "error"]
     error: str | None
     logprobs: list[float] | None = dataclasses.field(repr=False)
+    entropies: list[float] = dataclasses.field(repr=False, compare=False)
+    supports: list[int] = dataclasses.field(repr=False, compare=False)
     token_phases: list[str] = dataclasses.field(repr=False)
     cycles: list[Cycle] = dataclasses.field(repr=False)
     prompt_ids: list[int] = dataclasses.field(repr=False)

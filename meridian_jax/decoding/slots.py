@@ -1,6 +1,7 @@
 """Putting a request into a row of the batch: prefill its prompt alone, then copy it in."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from meridian_jax.decoding.state import Caches, Finish, Plan, Rows, State, Weigh
 from meridian_jax.drafters import Block
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
     """One response to decode.
 
@@ -84,6 +85,18 @@ def admit(state: State, slot: ArrayLike, row: Rows, caches: Caches) -> State:
         (state.rows, state.caches),
         (row, caches),
     )
+    return dataclasses.replace(state, rows=rows, caches=caches)
+
+
+def keep(state: State, slots: Sequence[int]) -> State:
+    """A batch of these rows alone. It frees `state` leaf by leaf, so no cache is held twice."""
+
+    def take(leaf: Array) -> Array:
+        taken = jax.block_until_ready(leaf[np.asarray(slots)])
+        leaf.delete()
+        return taken
+
+    rows, caches = jax.tree.map(take, (state.rows, state.caches))
     return dataclasses.replace(state, rows=rows, caches=caches)
 
 

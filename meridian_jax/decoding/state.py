@@ -36,6 +36,7 @@ class Plan:
       router: the phase markers.
       stop_ids: tokens that end a response.
       strict_depth: if given, every pass of the target has room for exactly this many drafts.
+      dense: draft as the policy says, but verify nothing, so that every position gets a proposal.
     """
 
     vocab_size: int
@@ -44,17 +45,23 @@ class Plan:
     router: Router = dataclasses.field(default_factory=Router)
     stop_ids: tuple[int, ...] = ()
     strict_depth: int | None = None
+    dense: bool = False
 
     def __post_init__(self) -> None:
         if self.strict_depth is not None and self.strict_depth < self.policy.max_depth:
             raise ValueError(f"{self.policy} drafts deeper than strict_depth = {self.strict_depth}")
 
     @property
+    def deepest(self) -> int:
+        """K."""
+        return self.policy.max_depth if self.strict_depth is None else self.strict_depth
+
+    @property
     def depths(self) -> tuple[int, ...]:
-        """The depths that have a compiled pass, rising to K. A cycle runs the least that fits."""
+        """The depths that have a compiled pass, rising. A cycle runs the least that fits."""
         if self.strict_depth is not None:
             return (self.strict_depth,)
-        deepest = self.policy.max_depth
+        deepest = 0 if self.dense else self.deepest
         return (*(2**n - 1 for n in range(deepest.bit_length())), deepest)
 
 
@@ -113,10 +120,15 @@ class Info(NamedTuple):
     basis: Array  # [B] int32, the hook's Basis
     guard: Array  # [B] int32, the GuardStatus
     drafter_fault: Array  # [B] bool, an id outside the vocabulary or a confidence outside [0, 1]
+    offered: Array  # [B] int32, drafts that the drafter gave
+    drafts: Array  # [B, K] int32
+    confidence: Array  # [B, K] float32, the drafter's, or NaN if it gives none
     proposed: Array  # [B] int32, drafts verified, up to an accepted stop token
     accepted: Array  # [B] int32, drafts committed
     committed: Array  # [B] int32, tokens committed
     tokens: Array  # [B, K + 1] int32
     logprobs: Array  # [B, K + 1] float32, the target's, before temperature and filters
+    entropy: Array  # [B, K + 1] float32, of each token's distribution, after them
+    support: Array  # [B, K + 1] int32, how many tokens survived them
     phases: Array  # [B, K + 1] int32, each token's Phase
     finish: Array  # [B] int32, the Finish after the step

@@ -21,7 +21,7 @@ def step(weights: Weights, state: State) -> tuple[State, Info]:
     response's first. Donate `state` when jitting this, and the caches are updated in place.
     """
     plan, before = state.plan, state.rows
-    keys = cycle_keys(before.key, before.length, plan.depths[-1] + 1, state.rule)
+    keys = cycle_keys(before.key, before.length, plan.deepest + 1, state.rule)
 
     decision = _schedule(plan, before)
     drafter_state, drafts = draft(weights.drafter, state, decision.depth, keys)
@@ -48,7 +48,7 @@ def _commit(
 ) -> tuple[Rows, Info]:
     count, finish = _cut(plan, rows, drafts, verified)
     accepted = jnp.minimum(verified.accepted, count)
-    proposed = jnp.where(count > verified.accepted, drafts.lengths, accepted)
+    proposed = jnp.where(count > verified.accepted, verified.tested, accepted)
     router, phases = plan.router.read(rows.router, verified.tokens, count, finish != Finish.RUNNING)
 
     batch, offsets = jnp.arange(len(count)), jnp.arange(verified.tokens.shape[1])
@@ -68,11 +68,16 @@ def _commit(
         basis=decision.basis,
         guard=decision.guard,
         drafter_fault=drafts.fault,
+        offered=drafts.lengths,
+        drafts=drafts.block[:, 1:],
+        confidence=drafts.confidence,
         proposed=proposed,
         accepted=accepted,
         committed=count,
         tokens=verified.tokens,
         logprobs=verified.logprobs,
+        entropy=verified.entropy,
+        support=verified.support,
         phases=phases,
         finish=finish,
     )

@@ -1,5 +1,6 @@
 """One response on the host as it grows: its tokens, its cycles and its text."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ class Transcript:
         self.request, self._decode, self._stop = request, decode, stop
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.entropies: list[float] = []
+        self.supports: list[int] = []
         self.token_phases: list[str] = []
         self.cycles: list[Cycle] = []
         self.prefill_seconds = 0.0
@@ -34,6 +37,11 @@ class Transcript:
     def finished(self) -> bool:
         """Whether no more will come."""
         return self.finish != Finish.RUNNING
+
+    @property
+    def room(self) -> int:
+        """The most tokens that can still come."""
+        return self.request.limit - len(self.request.prompt) - len(self.token_ids)
 
     @property
     def text(self) -> str:
@@ -56,11 +64,15 @@ class Transcript:
         phases = [Phase(phase).name.lower() for phase in info.phases[:count]]
         self.token_ids += info.tokens[:count]
         self.logprobs += info.logprobs[:count]
+        self.entropies += info.entropy[:count]
+        self.supports += info.support[:count]
         self.token_phases += phases
         if info.phase == Phase.PREFILL:
             self.prefill_seconds += seconds
         elif count:
             accepted = min(info.accepted, count)
+            confidences = tuple(info.confidence[: info.offered])
+            known = not (info.drafter_fault or any(map(math.isnan, confidences)))
             cycle = Cycle(
                 phase=phases[0] if len(set(phases)) == 1 else "straddle",
                 depth=info.depth,
@@ -70,6 +82,8 @@ class Transcript:
                 basis=Basis(info.basis),
                 guard=GuardStatus(info.guard),
                 drafter_fault=info.drafter_fault,
+                drafts=tuple(info.drafts[: info.offered]),
+                confidences=confidences if known else (),
                 seconds=seconds,
             )
             self.cycles.append(cycle)

@@ -17,6 +17,7 @@ from meridian_jax.models import LanguageModel
 class Verified(NamedTuple):
     """The accepted drafts and then the target's own token. Later columns mean nothing."""
 
+    tested: Array  # [B] int32, drafts that the rule was given
     accepted: Array  # [B] int32
     tokens: Array  # [B, K + 1] int32
     logprobs: Array  # [B, K + 1] float32, before temperature and filters
@@ -33,9 +34,11 @@ def verify(
 ) -> tuple[Any, Verified]:
     """Runs the smallest compiled pass that holds every row's drafts. Returns the new cache too."""
     depths, (batch, width) = state.plan.depths, drafts.block.shape
+    if state.plan.dense:
+        drafts = drafts._replace(lengths=jnp.zeros_like(drafts.lengths))
     smallest = jnp.sum(jnp.array(depths) < drafts.lengths.max())
     columns = (jnp.zeros((batch, width), dtype) for dtype in _COLUMN_TYPES)
-    result = state.caches.target, Verified(jnp.zeros(batch, jnp.int32), *columns)
+    result = state.caches.target, Verified(drafts.lengths, jnp.zeros(batch, jnp.int32), *columns)
     for index, depth in enumerate(depths):
         run_pass = functools.partial(_verify_at, depth, target, state, drafts, keys)
         result = when(smallest == index, run_pass, result)
@@ -72,5 +75,6 @@ def _verify_at(
         entropy = pallas_kernels.probe(logits).entropy
         support = (logits > -jnp.inf).sum(axis=-1, dtype=jnp.int32)
     columns = tokens, logprobs, entropy, support, is_distribution(raw)
-    padding = (0, 0), (0, state.plan.depths[-1] - depth)
-    return cache, Verified(accepted, *(jnp.pad(column, padding) for column in columns))
+    padding = (0, 0), (0, state.plan.deepest - depth)
+    padded = (jnp.pad(column, padding) for column in columns)
+    return cache, Verified(drafts.lengths, accepted, *padded)

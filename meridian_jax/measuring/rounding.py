@@ -9,7 +9,8 @@ from jax import Array
 
 from meridian_jax.decoding import Response, Weights
 from meridian_jax.decoding.compiling import compile_with
-from meridian_jax.decoding.programs import Prefill, capacity_for
+from meridian_jax.decoding.prefill import Prefill
+from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.models import LanguageModel
 
 

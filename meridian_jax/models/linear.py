@@ -24,13 +24,14 @@ def tiles_pay(dtype: DTypeLike) -> bool:
     )
 
 
-def wide_pass_options(weights: object) -> dict[str, str]:
-    """Compiler options for a pass of many rows over these weights.
+def pass_options(weights: object, rows: int) -> dict[str, str]:
+    """Compiler options for a pass of at least this many rows over these weights.
 
     Fusing a tiled product with the repeat of its rows pays from about six rows on.
     """
     tiled = any(tiles_pay(jnp.result_type(leaf)) for leaf in jax.tree.leaves(weights))
-    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"} if tiled else {}
+    fuse = tiled and rows >= 6
+    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"} if fuse else {}
 
 
 class Linear(nnx.Module):

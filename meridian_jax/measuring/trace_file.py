@@ -1,0 +1,144 @@
+"""Traces on disk: read a line at a time, and written so that a kill loses no finished line."""
+
+import codecs
+import contextlib
+import json
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+
+from meridian_jax.errors import InputError, naming
+from meridian_jax.measuring import trace_format
+from meridian_jax.measuring.trace import Header, Record
+from meridian_jax.measuring.trace_format import Json
+
+
+class Line(NamedTuple):
+    """One object of a JSON Lines file."""
+
+    where: str  # the file and line, for messages
+    fields: Json
+    end: int  # the offset of the byte after it
+
+
+class Trace(NamedTuple):
+    """A header, and records that are read from disk as they are asked for."""
+
+    header: Header
+    records: Iterator[Record]
+
+
+def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
+    """Skips blank lines. If a later line than the first ends the file half written, it warns."""
+    with naming(path):
+        file = Path(path).open("rb")  # noqa: SIM115
+    with file:
+        end, first = 0, True
+        for number, raw in enumerate(file, start=1):
+            end, where = end + len(raw), f"{path}, line {number}"
+            if not (text := raw.removeprefix(codecs.BOM_UTF8).strip()):
+                continue
+            try:
+                fields = json.loads(text.decode())
+            except (ValueError, RecursionError) as error:
+                if first or not text.startswith(b"{") or any(rest.strip() for rest in file):
+                    raise InputError(f"{where}: not a line of JSON in UTF-8: {error}") from error
+                warnings.warn(f"{where} is cut off, so that response is left out", stacklevel=2)
+                return
+            if not isinstance(fields, dict):
+                raise InputError(f"{where}: expected an object, not {fields!r:.80}")
+            yield Line(where, fields, end)
+            first = False
+
+
+def read_trace(path: str | os.PathLike[str]) -> Trace:
+    """Opens a trace that `record` wrote. Any fault is an InputError that names the line."""
+    lines = read_lines(path)
+    if (first := next(lines, None)) is None:
+        raise InputError(f"{path} is empty")
+    return Trace(_header(first), map(_record, lines))
+
+
+class TraceWriter:
+    """Appends to the trace at `path`, which it makes if need be. Use it in a `with` statement.
+
+    Attributes:
+      done: the prompt's digest for the id and sample of each response that is already there.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], header: Header) -> None:
+        self.path, self._header = Path(path), header
+        self.done: dict[tuple[str | None, int], str | None] = {}
+        self._lock = filelock.FileLock(f"{path}.lock", timeout=0)
+        self._whole = 0  # Bytes that are in whole lines.
+
+    def __enter__(self) -> "TraceWriter":
+        with naming(self.path):
+            try:
+                self._lock.acquire()
+            except filelock.Timeout as error:
+                raise InputError("another process is recording to it") from error
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            self._read_what_is_there()
+            on_failure.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        with contextlib.suppress(OSError):
+            Path(self._lock.lock_file).unlink()
+
+    def start(self) -> None:
+        """Makes the file ready for more: writes the header, or drops a line that was cut off."""
+        with naming(self.path), self.path.open("a+b") as file:
+            file.truncate(self._whole)
+            file.seek(max(self._whole - 1, 0))
+            if file.read() not in (b"", b"\n"):
+                file.write(b"\n")
+        if not self._whole:
+            self._append(trace_format.header_to_json(self._header))
+
+    def write(self, record: Record, extra: Mapping[str, object] | None = None) -> None:
+        """Returns once the record is on disk."""
+        self._append(trace_format.record_to_json(record) | dict(extra or {}))
+
+    def _append(self, fields: Json) -> None:
+        with naming(self.path), self.path.open("ab") as file:
+            file.write(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _read_what_is_there(self) -> None:
+        if not self.path.exists() or self._holds_part_of_a_header():
+            return
+        for index, line in enumerate(read_lines(self.path)):
+            if index:
+                record = _record(line)
+                self.done[record.id, record.sample] = record.prompt_digest
+            elif differences := _header(line).differences(self._header):
+                changes = "; ".join(
+                    f"it has {name} = {its!r}, and this run has {ours!r}"
+                    for name, (its, ours) in differences.items()
+                )
+                raise InputError(f"{self.path} was recorded with other settings: {changes}")
+            self._whole = line.end
+
+    def _holds_part_of_a_header(self) -> bool:
+        whole = json.dumps(trace_format.header_to_json(self._header), separators=(",", ":"))
+        with naming(self.path), self.path.open("rb") as file:
+            return whole.encode().startswith(file.read(len(whole) + 1))
+
+
+def _header(line: Line) -> Header:
+    with naming(line.where):
+        return trace_format.header_from_json(line.fields)
+
+
+def _record(line: Line) -> Record:
+    with naming(line.where):
+        return trace_format.record_from_json(line.fields)
