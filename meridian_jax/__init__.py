@@ -13,6 +13,7 @@ from meridian_jax.scheduler import (
     Policy,
     SpeculationConfig,
     load_config,
+    save_config,
 )
 from meridian_jax.version import __version__
 
@@ -38,4 +39,5 @@ __all__ = [
     "__version__",
     "load_config",
     "read_prompts",
+    "save_config",
 ]

@@ -6,6 +6,7 @@ import socket
 import huggingface_hub  # noqa: F401  It must find its own cache before XDG_CACHE_HOME moves.
 import jax
 import pytest
+import safetensors.numpy
 
 from tests.toys import THINKER
 
@@ -38,6 +39,18 @@ def edited(tmp_path):
         return folder
 
     return copy
+
+
+@pytest.fixture
+def first_layers(edited):
+    """A poor drafter: the target's first two layers."""
+    path = edited(num_hidden_layers=2, layer_types=None) / "model.safetensors"
+    dropped = tuple(f"model.layers.{index}." for index in range(2, 6))
+    tensors = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file(
+        {k: v for k, v in tensors.items() if not k.startswith(dropped)}, path
+    )
+    return path.parent
 
 
 @pytest.fixture

@@ -2,14 +2,20 @@ import itertools
 import re
 from pathlib import Path
 
+from meridian_jax import Prompt
+from meridian_jax.measuring import report
 from tests.toys import THINKER
 
 ROOT = Path(__file__).parent.parent
 
 
+def examples(page, language="python"):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
 def test_the_examples_of_a_drafter_and_a_policy_run():
-    page, names = (ROOT / "docs/extending.md").read_text(), {"target": THINKER}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    names = {"target": THINKER}
+    exec(examples("docs/extending.md"), names)
     response = names["response"]
     assert (response.provenance.draft_checkpoint, response.settings["policy"]) == (
         "echo",
@@ -25,3 +31,23 @@ def test_ci_runs_the_readmes_test_command():
         line for line in (ROOT / "README.md").read_text().splitlines() if "bin/pytest" in line
     ]
     assert command in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def test_the_studys_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    prompts = [
+        Prompt(f"What is {n} plus 2 {kind}?", domain=kind)
+        for kind in ("cups", "birds")
+        for n in range(1, 10)
+    ]
+    names = {"target": THINKER, "prompts": prompts}
+    exec(examples("docs/study.md"), names)
+    assert names["config"].acceptance_prior.domains == tuple(names["verdicts"]) == ("birds", "cups")
+    assert "insufficient_data" not in names["verdicts"].values()
+
+
+def test_the_example_of_deepspecs_lines_is_read(tmp_path):
+    (tmp_path / "sums.jsonl").write_text(examples("docs/traces.md", "json"))
+    (tmp_path / "origin.toml").write_text(examples("docs/traces.md", "toml"))
+    sums = report(tmp_path / "sums.jsonl", provenance=tmp_path / "origin.toml").domains["sums"]
+    assert (sums.think.mean_accepted_length, sums.output.mean_accepted_length) == (3, 1.5)

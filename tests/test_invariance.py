@@ -1,26 +1,12 @@
 """Under `coupled`, a seed and an id decide the text, and nothing else does."""
 
 import numpy as np
-import pytest
-import safetensors.numpy
 
 from meridian_jax import Decoder, Prompt
 from tests.toys import RECORDED, THINKER
 
 PROMPTS = [Prompt(case["prompt"], f"p{i}") for i, case in enumerate(RECORDED[:3])]
 SETTINGS = {"seed": 11, "samples": 2, "max_new_tokens": 60, "temperature": 1.0, "logprobs": True}
-
-
-@pytest.fixture
-def first_layers(edited):
-    """A poor drafter: the target's first two layers."""
-    path = edited(num_hidden_layers=2, layer_types=None) / "model.safetensors"
-    dropped = tuple(f"model.layers.{index}." for index in range(2, 6))
-    tensors = safetensors.numpy.load_file(path)
-    safetensors.numpy.save_file(
-        {k: v for k, v in tensors.items() if not k.startswith(dropped)}, path
-    )
-    return path.parent
 
 
 def decode(drafter, dtype="float32", prompts=PROMPTS, **options):

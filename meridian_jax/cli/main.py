@@ -1,5 +1,6 @@
 """Chooses the command, parses its flags, and turns bad input into one message and status 2."""
 
+import importlib
 import io
 import os
 import sys
@@ -9,11 +10,10 @@ from types import ModuleType
 
 from absl import flags
 
-from meridian_jax.cli import bench, generate, record
 from meridian_jax.errors import InputError, check_choice
 from meridian_jax.version import __version__
 
-_COMMANDS = {"generate": generate, "bench": bench, "record": record}
+_COMMANDS = "generate", "bench", "record", "report"
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 
@@ -37,12 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: list[str]) -> int:
     if not arguments:
-        raise InputError(f"name a command: {' or '.join(_COMMANDS)}. --help describes them")
+        raise InputError(f"name a command: {', '.join(_COMMANDS)}. --help describes them")
     if arguments[0] in (*_HELP, "--version"):
         print(f"meridian-jax {__version__}" if arguments[0] == "--version" else _overview())
         return 0
     check_choice("command", arguments[0], _COMMANDS)
-    command, values = _COMMANDS[arguments[0]], flags.FlagValues()
+    command, values = _module(arguments[0]), flags.FlagValues()
     command.define_flags(values)
     if _HELP.intersection(arguments):
         print(_usage(command, values))
@@ -51,13 +51,18 @@ def _run(arguments: list[str]) -> int:
         _, *extra = values(arguments)
     except UnicodeDecodeError as error:
         raise InputError(f"--flagfile is not UTF-8 text: {error}") from error
-    if extra:
+    if extra and not getattr(command, "TAKES_FILES", False):
         raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
-    return command.run(values)
+    return command.run(values, *extra)
+
+
+def _module(command: str) -> ModuleType:
+    """Imported on demand, so that decoding does not wait for statistics and plots to load."""
+    return importlib.import_module(f"meridian_jax.cli.{command}")
 
 
 def _overview() -> str:
-    lines = (f"  {name:<10}{str(c.__doc__).splitlines()[0]}" for name, c in _COMMANDS.items())
+    lines = (f"  {name:<10}{str(_module(name).__doc__).splitlines()[0]}" for name in _COMMANDS)
     return "\n".join(["Usage: meridian COMMAND [FLAGS]. COMMAND --help lists its flags.\n", *lines])
 
 

@@ -1,6 +1,5 @@
 """Reading prompts into caches, and a shared start of them only once."""
 
-import os
 from collections.abc import Sequence
 
 import jax
@@ -13,6 +12,12 @@ from meridian_jax.decoding.state import Caches, Weights
 from meridian_jax.models.linear import pass_options
 
 _empty_caches = jax.jit(slots.empty_caches, static_argnums=(1, 2))
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both begin with."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class Prefill:
@@ -36,7 +41,7 @@ class Prefill:
     def __call__(self, prompt: Sequence[int]) -> Caches:
         """The caches of a batch of one that has read all but the last token."""
         context = tuple(prompt[:-1])
-        shared = len(os.path.commonprefix([context, self._previous])) // self._width * self._width
+        shared = shared_length(context, self._previous) // self._width * self._width
         self._previous = context
         read, caches = self._head_start(context)
         for start in range(read, len(context), self._width):

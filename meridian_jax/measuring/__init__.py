@@ -1,8 +1,25 @@
-"""Measurements of decoding."""
+"""Measurements of decoding: its speed, and its acceptance by phase."""
 
 from meridian_jax.measuring.bench import bench
 from meridian_jax.measuring.bench_report import BenchReport
+from meridian_jax.measuring.claim import MeasuredClaim
+from meridian_jax.measuring.ledger import Ledger
 from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.recording import record
+from meridian_jax.measuring.reporting import Report, report
+from meridian_jax.measuring.trace import Header, Record
+from meridian_jax.measuring.trace_file import read_trace
 
-__all__ = ["BenchReport", "Ratio", "bench", "record"]
+__all__ = [
+    "BenchReport",
+    "Header",
+    "Ledger",
+    "MeasuredClaim",
+    "Ratio",
+    "Record",
+    "Report",
+    "bench",
+    "read_trace",
+    "record",
+    "report",
+]

@@ -11,6 +11,7 @@ from meridian_jax.decoding import Response
 from meridian_jax.decoding.response import tokens_per_second
 from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.rounding import Rounding
+from meridian_jax.measuring.tables import aligned
 from meridian_jax.scheduler import GuardStatus
 
 FORMAT_VERSION = 1
@@ -75,8 +76,7 @@ class BenchReport:
         header = "mode", "tokens/s", "x plain [95%]", "by prompt", "after bypass", "accepted"
         rows: list[tuple[str, ...]] = [(*header, "prefill s", "compile s", "same text")]
         rows += [(name, *_cells(result)) for name, result in self.modes.items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = aligned(rows)
         if found := self.rounding:
             lines.append(
                 f"A pass of {found.width} tokens and a pass of one pick different tokens at "

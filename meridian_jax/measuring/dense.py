@@ -4,12 +4,12 @@ Under `coupled` the text does not depend on the schedule, so one table gives eve
 """
 
 import dataclasses
-import os
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from meridian_jax.decoding import Response
+from meridian_jax.decoding.prefill import shared_length
 
 
 class Walk(NamedTuple):
@@ -41,7 +41,7 @@ class DenseTable:
         tokens = tuple(response.token_ids)
         proposals = [(), *(cycle.drafts for cycle in response.cycles)][: len(tokens)]
         matched = [
-            len(os.path.commonprefix([drafts, tokens[start : start + len(drafts)]]))
+            shared_length(drafts, tokens[start : start + len(drafts)])
             for start, drafts in enumerate(proposals)
         ]
         confidences = padded([(), *(cycle.confidences for cycle in response.cycles)])

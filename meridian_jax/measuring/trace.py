@@ -14,7 +14,7 @@ from meridian_jax.measuring.dense import DenseTable, Walk, padded
 
 
 class Span(enum.IntEnum):
-    """The phase of a cycle. For a token, STRADDLE means that its side is not known."""
+    """The phase of a cycle. One that straddles has tokens in both."""
 
     THINK = 0
     OUTPUT = 1
@@ -28,10 +28,17 @@ class Header:
     provenance: origin.Provenance
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
-    def differences(self, other: "Header") -> dict[str, tuple[object, object]]:
+    @property
+    def thinking_mode(self) -> bool | None:
+        """Whether responses could think. A synthetic trace may say so in its settings."""
+        return getattr(self.provenance, "thinking_mode", self.settings.get("thinking_mode"))
+
+    def differences(
+        self, other: "Header", ignoring: Sequence[str] = ()
+    ) -> dict[str, tuple[object, object]]:
         """Both sides of all that keeps two traces from being one run. Date and device do not."""
-        ours, theirs = ({**origin.as_json(h.provenance), **h.settings} for h in (self, other))
-        names = [name for name in ours | theirs if name not in ("recorded_on", "device")]
+        ours, theirs = ({**h.settings, **origin.as_json(h.provenance)} for h in (self, other))
+        names = [name for name in ours | theirs if name not in ("recorded_on", "device", *ignoring)]
         pairs = {name: (ours.get(name), theirs.get(name)) for name in names}
         return {name: (mine, its) for name, (mine, its) in pairs.items() if mine != its}
 
@@ -111,12 +118,12 @@ class Record:
         """[cycles], the index of each cycle's first token in the response."""
         return 1 + np.cumsum(self.committed) - self.committed
 
-    def token_phases(self) -> np.ndarray:
-        """[tokens], a Span for each."""
-        if self.think_span is None:
-            return np.r_[self.phases[:1], np.repeat(self.phases, self.committed)]
-        index, (first, end) = np.arange(1 + self.committed.sum()), self.think_span
-        return np.where((first <= index) & (index < end), Span.THINK, Span.OUTPUT)
+    def wanted(self, depth: int) -> np.ndarray:
+        """[cycles], drafts wanted within the budget, in a run whose fixed depth is `depth`."""
+        wanted = np.full(len(self.phases), depth) if self.depths is None else self.depths.copy()
+        if self.finish_reason != "stop":  # Then the budget may be what cut the last proposal.
+            wanted[-1:] = self.proposed[-1:]
+        return wanted
 
     def at_depth(self, depth: int) -> Self:
         """This response with the cycles of a live run at a fixed depth, from its dense table."""

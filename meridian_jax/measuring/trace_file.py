@@ -55,12 +55,15 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
             first = False
 
 
+def has_header(path: str | os.PathLike[str]) -> bool:
+    """Whether its first line says where it came from."""
+    return "provenance" in _first(read_lines(path), path).fields
+
+
 def read_trace(path: str | os.PathLike[str]) -> Trace:
     """Opens a trace that `record` wrote. Any fault is an InputError that names the line."""
     lines = read_lines(path)
-    if (first := next(lines, None)) is None:
-        raise InputError(f"{path} is empty")
-    return Trace(_header(first), map(_record, lines))
+    return Trace(_header(_first(lines, path)), map(_record, lines))
 
 
 class TraceWriter:
@@ -132,6 +135,12 @@ class TraceWriter:
         whole = json.dumps(trace_format.header_to_json(self._header), separators=(",", ":"))
         with naming(self.path), self.path.open("rb") as file:
             return whole.encode().startswith(file.read(len(whole) + 1))
+
+
+def _first(lines: Iterator[Line], path: str | os.PathLike[str]) -> Line:
+    if (first := next(lines, None)) is None:
+        raise InputError(f"{path} is empty")
+    return first
 
 
 def _header(line: Line) -> Header:

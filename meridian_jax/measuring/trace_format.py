@@ -60,7 +60,7 @@ def record_to_json(record: Record) -> Json:
         "domain": record.domain,
         **{name: getattr(record, name) for name in _SCALARS},
         "think_span": record.think_span,
-        "phases": [_SPAN_NAMES[phase] for phase in record.phases],
+        "phases": phase_names(record.phases),
         **{key: getattr(record, name).tolist() for name, key in _LENGTHS.items()},
         "depths": _listed(record.depths),
         "confidences": _ragged(record.confidences),
@@ -103,6 +103,11 @@ def record_from_json(fields: Json) -> Record:
     if record.depths is not None and (record.proposed > record.depths).any():
         raise InputError("a cycle proposes more drafts than its entry in depths")
     return record
+
+
+def phase_names(phases: np.ndarray) -> list[str]:
+    """Spans as a trace spells them."""
+    return [_SPAN_NAMES[phase] for phase in phases.tolist()]
 
 
 def cycle_lengths(fields: Json) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 _TILE = 32  # outputs that lie side by side
 _PIECE_BYTES = 8 << 20
+_FUSED_ROWS = 6
 
 
 def tiles_pay(dtype: DTypeLike) -> bool:
@@ -30,7 +31,7 @@ def pass_options(weights: object, rows: int) -> dict[str, str]:
     Fusing a tiled product with the repeat of its rows pays from about six rows on.
     """
     tiled = any(tiles_pay(jnp.result_type(leaf)) for leaf in jax.tree.leaves(weights))
-    fuse = tiled and rows >= 6
+    fuse = tiled and rows >= _FUSED_ROWS
     return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"} if fuse else {}
 
 
@@ -101,6 +102,8 @@ def _plain_product(rows: Array, weight: Array) -> Array:
 def _tiled_product(rows: Array, pieces: Sequence[Array]) -> Array:
     # Repeating the rows makes this a batched product, which reads the tiles where they lie. XLA
     # writes the copies out, but once for pieces of one size, and then they stay in cache.
+    if len(rows) >= _FUSED_ROWS:  # The fused product widens its weights, which a loop would hoist.
+        rows, pieces = jax.lax.optimization_barrier((rows, pieces))
     products = [
         _contract("bmk,bkt->bmt", jnp.broadcast_to(rows, (len(piece), *rows.shape)), piece)
         for piece in pieces

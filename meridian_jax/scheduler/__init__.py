@@ -2,7 +2,7 @@
 
 from meridian_jax.scheduler.bounds import mode_mass_ceiling
 from meridian_jax.scheduler.config import SpeculationConfig
-from meridian_jax.scheduler.config_file import load_config
+from meridian_jax.scheduler.config_file import load_config, save_config
 from meridian_jax.scheduler.costs import CostModel
 from meridian_jax.scheduler.guard import Guard, GuardStatus
 from meridian_jax.scheduler.hook import Basis, Observation, hook
@@ -31,4 +31,5 @@ __all__ = [
     "load_config",
     "make_policy",
     "mode_mass_ceiling",
+    "save_config",
 ]

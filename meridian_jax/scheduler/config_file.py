@@ -7,8 +7,11 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from meridian_jax import provenance
 from meridian_jax.errors import InputError, check_choice, naming
+from meridian_jax.files import write_whole
 from meridian_jax.scheduler.config import SpeculationConfig
 from meridian_jax.scheduler.costs import CostModel
 from meridian_jax.scheduler.guard import Guard
@@ -23,6 +26,20 @@ def load_config(path: str | os.PathLike[str]) -> SpeculationConfig:
     """Reads a TOML file. Any fault is an InputError that names the file."""
     with naming(path):
         return _parse(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+
+
+def save_config(config: SpeculationConfig, path: str | os.PathLike[str]) -> None:
+    """Writes the TOML file that `load_config` reads back. It leaves out every default."""
+    default = dataclasses.asdict(SpeculationConfig())
+    table = {
+        key: value for key, value in dataclasses.asdict(config).items() if value != default[key]
+    }
+    if prior := table.get("acceptance_prior"):
+        origin = prior.pop("provenance")
+        table["acceptance_prior"] = {
+            k: v for k, v in (prior | origin).items() if v not in (None, ())
+        }
+    write_whole(path, tomli_w.dumps({"format_version": FORMAT_VERSION, "speculation": table}))
 
 
 def _parse(document: Table) -> SpeculationConfig:

@@ -1,7 +1,8 @@
 """Builds a tiny random checkpoint of each architecture, and records what transformers makes of it.
 
 Needs PyTorch: `pip install torch transformers`, then `python tests/data/record.py`.
-Weights are stored in bfloat16 and run in float32. `thinker/` is trained, and is not made here.
+Weights are stored in bfloat16 and run in float32. `thinker/` is trained, and is not made here;
+nor is `deepspec_cycles.json`, from DeepSpec's evaluator with a small DSpark drafter for it.
 It also records one response of SmolLM2-135M-Instruct, which it downloads.
 """
 

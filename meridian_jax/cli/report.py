@@ -1,0 +1,87 @@
+"""Compare acceptance in think and in output, from one or more traces, and write a prior.
+
+Example: meridian report trace.jsonl control.jsonl --html_out=report.html --prior_out=prior.toml
+"""
+
+import dataclasses
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from absl import flags
+
+from meridian_jax.errors import InputError, naming
+from meridian_jax.files import write_whole
+from meridian_jax.measuring.ledger import StraddlePolicy
+from meridian_jax.measuring.reporting import report
+from meridian_jax.measuring.tables import printable
+from meridian_jax.scheduler import SpeculationConfig, load_config, save_config
+
+TAKES_FILES = True
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Adds this command's flags."""
+    where: dict[str, Any] = {"flag_values": values, "module_name": "Reporting"}
+    for name, text in {
+        "html_out": "Write a page with plots here.",
+        "prior_out": "Write a config with the measured prior here, for --config.",
+        "domain": "Take the prior from this domain alone. By default it pools all.",
+        "provenance": "For lines made from DeepSpec's evaluator: a .toml or .json of their origin.",
+        "config": "A TOML file. Its costs judge the entropy ceiling, and --prior_out keeps it all.",
+    }.items():
+        flags.DEFINE_string(name, None, text, **where)
+    flags.DEFINE_enum(
+        "straddle",
+        "exclude",
+        get_args(StraddlePolicy),
+        "The side that a cycle with tokens in both phases counts to.",
+        **where,
+    )
+    flags.DEFINE_multi_string("timeline", [], "The id of a prompt to draw on the page.", **where)
+    flags.DEFINE_bool(
+        "json", False, "Print one JSON object, and all else on standard error.", **where
+    )
+
+
+def run(values: flags.FlagValues, *traces: str) -> int:
+    """Prints the report. If the prior is refused, it writes and prints nothing."""
+    _check(values, traces)
+    config = SpeculationConfig() if values.config is None else load_config(values.config)
+    found = report(*traces, straddle=values.straddle, provenance=values.provenance, config=config)
+    page = found.to_html(values.timeline) if values.html_out else None
+    written = []
+    if values.prior_out:
+        with naming("no prior was written"):
+            prior = found.into_measured_claim(values.domain).to_prior()
+        save_config(dataclasses.replace(config, acceptance_prior=prior), values.prior_out)
+        mode = "" if prior.provenance.thinking_mode else "n output-only"
+        scope = "pools" if len(prior.domains) > 1 else "covers"
+        flag = shlex.quote(f"--config={values.prior_out}")
+        written.append(
+            f"Wrote a{mode} prior that {scope} {', '.join(prior.domains)}. Use it with {flag}"
+        )
+    if page is not None:
+        write_whole(values.html_out, page)
+        written.append(f"Wrote {values.html_out}")
+    print(json.dumps(found.to_json(), allow_nan=False) if values.json else found, flush=True)
+    for line in written:
+        print(printable(line), file=sys.stderr)
+    return 0
+
+
+def _check(values: flags.FlagValues, traces: Sequence[str]) -> None:
+    if not traces:
+        raise InputError("name one or more traces: meridian report TRACE.jsonl")
+    for flag, needed in (("domain", "prior_out"), ("timeline", "html_out")):
+        if values[flag].value and not values[needed].value:
+            raise InputError(f"--{flag} has no effect without --{needed}")
+    taken = {Path(path).resolve() for path in filter(None, [*traces, values.provenance])}
+    for flag in ("prior_out", "html_out"):
+        if (path := values[flag].value) is not None:
+            if Path(path).resolve() in taken or Path(path).suffix.lower() == ".jsonl":
+                raise InputError(f"--{flag}={path} would overwrite a trace or another file in use")
+            taken |= {Path(one).resolve() for one in (path, values.config) if one}

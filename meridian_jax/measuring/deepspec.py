@@ -1,0 +1,70 @@
+"""Reading JSON Lines made from DeepSpec's evaluator, which say nothing of where they came from."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+
+import numpy as np
+
+from meridian_jax.errors import InputError, check_bool, check_choice, check_int, naming
+from meridian_jax.measuring import trace_format
+from meridian_jax.measuring.dense import Walk
+from meridian_jax.measuring.trace import Header, Record, cycle_phases
+from meridian_jax.measuring.trace_file import Line, Trace, read_lines
+
+
+def read_provenance(path: str | os.PathLike[str]) -> Header:
+    """Reads TOML or JSON with the fields of a provenance, `thinking_mode`, and perhaps `depth`."""
+    with naming(path):
+        text, suffix = Path(path).read_text(encoding="utf-8-sig"), Path(path).suffix.lower()
+        check_choice("kind of provenance file", suffix, (".toml", ".json"))
+        fields = tomllib.loads(text) if suffix == ".toml" else json.loads(text)
+        if not isinstance(fields, dict):
+            raise InputError(f"expected an object, not {fields!r:.80}")
+        version = fields.pop("format_version", trace_format.FORMAT_VERSION)
+        measured = fields.setdefault("kind", "measured") == "measured"
+        names = ["depth"] if measured else ["depth", "thinking_mode"]
+        settings = {name: fields.pop(name) for name in names if name in fields}
+        check_bool("thinking_mode", settings.get("thinking_mode", True))
+        return trace_format.header_from_json(
+            {"format_version": version, "provenance": fields, "settings": settings}
+        )
+
+
+def read_deepspec(path: str | os.PathLike[str], header: Header) -> Trace:
+    """Each line has `num_input_tokens`, the three length lists and `think_end_index`.
+
+    That is the index of `</think>` in the evaluator's `output_ids`, prompt included, or -1. The
+    domain is a line's `domain`, or else the file's stem.
+    """
+    thinking = header.thinking_mode is not False
+    return Trace(header, (_record(line, Path(path).stem, thinking) for line in read_lines(path)))
+
+
+def _record(line: Line, domain: str, thinking: bool) -> Record:
+    fields = line.fields
+    with naming(line.where):
+        lengths = trace_format.cycle_lengths(fields)
+        if missing := [key for key in ("num_input_tokens", "think_end_index") if key not in fields]:
+            raise InputError(f"it lacks {' and '.join(missing)}")
+        committed, prompt = lengths["committed"], fields["num_input_tokens"]
+        check_int("num_input_tokens", prompt, 1)
+        span = _think_span(fields["think_end_index"], prompt, 1 + int(committed.sum()), thinking)
+        phases = cycle_phases(Walk(1 + np.cumsum(committed) - committed, **lengths), span)
+        derived = {"think_span": list(span), "phases": trace_format.phase_names(phases)}
+        return trace_format.record_from_json({"domain": domain} | fields | derived)
+
+
+def _think_span(index: int, prompt: int, tokens: int, thinking: bool) -> tuple[int, int]:
+    check_int("think_end_index", index, -1, prompt + tokens - 1)
+    if not thinking and index >= prompt:
+        raise InputError("the response has </think>, but the provenance says thinking was off")
+    if thinking and 0 <= index < prompt:
+        raise InputError(
+            f"think_end_index = {index} is inside the prompt of {prompt} tokens. Either thinking "
+            "was off, or the index does not count the prompt, as it must"
+        )
+    if not thinking:
+        return 0, 0
+    return 0, tokens if index == -1 else index - prompt + 1

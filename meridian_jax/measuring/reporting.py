@@ -1,0 +1,155 @@
+"""From trace files to a report: shards merge, controls pair up, and other runs stand apart."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from meridian_jax import provenance as origin
+from meridian_jax.errors import InputError, naming
+from meridian_jax.measuring import report_page, report_tables
+from meridian_jax.measuring.claim import MeasuredClaim
+from meridian_jax.measuring.deepspec import read_deepspec, read_provenance
+from meridian_jax.measuring.ledger import STORAGE_SETTINGS, Ledger, StraddlePolicy
+from meridian_jax.measuring.study import DomainResult, Study, study
+from meridian_jax.measuring.trace import Header
+from meridian_jax.measuring.trace_file import Trace, has_header, read_trace
+from meridian_jax.scheduler import SpeculationConfig
+
+FORMAT_VERSION = 1
+
+_Path = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """One or more runs, side by side. Print it, or take `to_json()` or `to_html()`.
+
+    Attributes:
+      runs: each one's results, in the order given.
+      config: has the costs under which the entropy ceiling was judged.
+    """
+
+    runs: Sequence[Study]
+    config: SpeculationConfig
+
+    @classmethod
+    def of(cls, ledgers: Iterable[Ledger], config: SpeculationConfig | None = None) -> Self:
+        """Merges the ledgers that are one run, and gives each run its thinking-off control."""
+        config, runs = config or SpeculationConfig(), _merged(ledgers)
+        if not runs:
+            raise InputError("there is no trace to report on")
+        controls = {run: next((c for c in runs if _controls(c, run)), None) for run in runs}
+        alone = [run for run in runs if run not in controls.values()]
+        return cls([study(run, controls[run], config) for run in alone], config)
+
+    @property
+    def domains(self) -> dict[str, DomainResult]:
+        """The first run's."""
+        return self.runs[0].domains
+
+    def into_measured_claim(self, domain: str | None = None) -> MeasuredClaim:
+        """That of its one run. A control plays no part in it."""
+        claims = [
+            run.ledger.into_measured_claim(domain) for run in self._synthetic() or self.runs[:1]
+        ]
+        if len(self.runs) > 1:
+            first, second = (run.ledger.header for run in self.runs[:2])
+            names = ", ".join(first.differences(second, ignoring=STORAGE_SETTINGS))
+            raise InputError(
+                f"a prior comes from one run, but these traces are mixed: they differ in {names}"
+            )
+        return claims[0]
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values, as `meridian report --json` prints them."""
+        first, *others = map(_run_to_json, self.runs)
+        stamp = {"stamp": report_tables.STAMP} if self._synthetic() else {}
+        costs = dataclasses.asdict(self.config.cost)
+        ceiling = {"ceiling_costs": costs | {"placeholder": self.config.cost.is_placeholder}}
+        return {**stamp, "format_version": FORMAT_VERSION, **first, **ceiling, "other_runs": others}
+
+    def to_html(self, timelines: Sequence[str] = ()) -> str:
+        """One self-contained page. `timelines` has the ids of prompts whose responses to draw."""
+        return report_page.render(self.runs, self.config.cost, timelines)
+
+    def __str__(self) -> str:
+        return report_tables.as_text(self.runs, self.config.cost)
+
+    def _synthetic(self) -> list[Study]:
+        return [run for run in self.runs if isinstance(run.ledger.provenance, origin.Synthetic)]
+
+
+def report(
+    *paths: _Path,
+    straddle: StraddlePolicy = "exclude",
+    provenance: _Path | None = None,
+    config: SpeculationConfig | None = None,
+) -> Report:
+    """Reads traces and computes the phase study.
+
+    Args:
+      *paths: traces of `record`, or JSON Lines made from DeepSpec's evaluator.
+      straddle: the side that a cycle with tokens in both phases counts to: `exclude` is neither.
+      provenance: a file that says where DeepSpec's lines came from.
+      config: has the costs under which to judge the entropy ceiling.
+    """
+    resolved = [Path(path).resolve() for path in paths]
+    if twice := [path for path in paths if resolved.count(Path(path).resolve()) > 1]:
+        raise InputError(f"{twice[0]} is given twice")
+    if provenance is not None and all(map(has_header, paths)):
+        raise InputError("a provenance file is for DeepSpec's lines; these traces have their own")
+    header = None if provenance is None else read_provenance(provenance)
+    ledgers = [Ledger.of(*_open(path, header), straddle) for path in paths]
+    if paths and not any(ledger.records for ledger in ledgers):
+        raise InputError(f"{paths[0]} holds no response yet")
+    return Report.of(ledgers, config)
+
+
+def _open(path: _Path, header: Header | None) -> Trace:
+    if has_header(path):
+        return read_trace(path)
+    if header is None:
+        raise InputError(
+            f"{path} does not start with a trace's header. If it was made from DeepSpec's "
+            "evaluator, give a provenance file with --provenance"
+        )
+    return read_deepspec(path, header)
+
+
+def _merged(ledgers: Iterable[Ledger]) -> list[Ledger]:
+    runs: list[Ledger] = []
+    for ledger in ledgers:
+        for index, run in enumerate(runs):
+            if not run.header.differences(ledger.header, ignoring=STORAGE_SETTINGS):
+                with naming("two traces of one run"):
+                    runs[index] = run.merge(ledger)
+                break
+        else:
+            runs.append(ledger)
+    return runs
+
+
+def _controls(control: Ledger, run: Ledger) -> bool:
+    """Whether `control` is `run` with thinking off. Its seed and budget may differ too."""
+    free = *STORAGE_SETTINGS, "seed", "max_new_tokens"
+    differences = run.header.differences(control.header, ignoring=free)
+    return differences == {"thinking_mode": (True, False)}
+
+
+def _run_to_json(run: Study) -> dict[str, Any]:
+    ledger, control = run.ledger, run.control
+    return {
+        "provenance": origin.as_json(ledger.provenance),
+        "settings": dict(ledger.header.settings),
+        "control_provenance": control and origin.as_json(control.provenance),
+        "depth": ledger.depth,
+        "straddle_policy": ledger.straddle,
+        "spread": run.spread,
+        "notes": report_tables.notes(run),
+        "domains": {
+            name: dataclasses.asdict(result) | {"provenance": origin.as_json(result.provenance)}
+            for name, result in run.domains.items()
+        },
+    }

@@ -1,0 +1,15 @@
+"""Columns of text."""
+
+from collections.abc import Sequence
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """One line a row, with the cells of each column under one another."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def printable(text: str) -> str:
+    """With line breaks and terminal codes spelt out, so that a user's text stays text."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
