@@ -58,9 +58,9 @@ def main() -> None:
             [*command, f"--html_out={folder}/page.html"], check=True, capture_output=True
         )
         seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
-        print(
+        print(  # Linux gives the peak in KiB.
             f"{cycles:,} cycles of {responses:,} responses, {trace.stat().st_size / 1e6:.0f} MB: "
-            f"{seconds:.1f} s, {peak.ru_maxrss * 1024 / 1e9:.2f} GB at the peak"  # Linux counts KiB.
+            f"{seconds:.1f} s, {peak.ru_maxrss * 1024 / 1e9:.2f} GB at the peak"
         )
 
 

@@ -178,7 +178,7 @@ class Ledger:
         """[responses, phase, position, Fate]: how many drafts."""
         counts = np.zeros((len(self.records), len(PHASES), self.depth, len(Fate)), int)
         for k, drafts in enumerate(self.drafts()):
-            np.add.at(counts, (drafts.response, drafts.phase, k, drafts.fate), 1)
+            np.add.at(counts[:, :, k], (drafts.response, drafts.phase, drafts.fate), 1)
         return counts
 
     def _counts(self, phase: Span) -> PhaseCounts:

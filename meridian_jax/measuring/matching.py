@@ -84,7 +84,7 @@ def _by_prompt_and_band(*sides: Side) -> np.ndarray:
                 for column in (drafts.response, drafts.token, drafts.fate)
             )
             failed = (fate != Fate.ACCEPTED).astype(int)
-            np.add.at(counts, (prompts[side][response], side, _band(token), k, failed), 1)
+            np.add.at(counts[:, side, :, k], (prompts[side][response], _band(token), failed), 1)
     return counts
 
 
