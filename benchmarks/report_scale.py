@@ -34,7 +34,7 @@ def made_up(rng: np.random.Generator, index: int, tokens: int) -> Record:
         think_span=(0, 2 * tokens // 3),
         entropy=rng.exponential(0.5, tokens),
         support=np.full(tokens, 20),
-        dense=DenseTable(np.full(tokens, DEPTH), matched, rng.random((tokens, DEPTH))),
+        dense=DenseTable(DEPTH, np.full(tokens, DEPTH), matched, rng.random((tokens, DEPTH))),
         **no_cycles,
     ).at_depth(DEPTH)
 

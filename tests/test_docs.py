@@ -1,16 +1,7 @@
 import itertools
-import re
-from pathlib import Path
 
-from meridian_jax import Prompt
 from meridian_jax.measuring import report
-from tests.toys import THINKER
-
-ROOT = Path(__file__).parent.parent
-
-
-def examples(page, language="python"):
-    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+from tests.toys import ROOT, THINKER, examples
 
 
 def test_the_examples_of_a_drafter_and_a_policy_run():
@@ -31,19 +22,6 @@ def test_ci_runs_the_readmes_test_command():
         line for line in (ROOT / "README.md").read_text().splitlines() if "bin/pytest" in line
     ]
     assert command in (ROOT / ".ci/run").read_text().splitlines()
-
-
-def test_the_studys_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    prompts = [
-        Prompt(f"What is {n} plus 2 {kind}?", domain=kind)
-        for kind in ("cups", "birds")
-        for n in range(1, 10)
-    ]
-    names = {"target": THINKER, "prompts": prompts}
-    exec(examples("docs/study.md"), names)
-    assert names["config"].acceptance_prior.domains == tuple(names["verdicts"]) == ("birds", "cups")
-    assert "insufficient_data" not in names["verdicts"].values()
 
 
 def test_the_example_of_deepspecs_lines_is_read(tmp_path):

@@ -8,14 +8,14 @@ import filelock
 import numpy as np
 import pytest
 
-from meridian_jax import Decoder, Prompt, load_config
+from meridian_jax import Decoder, InputError, Prompt, load_config
 from meridian_jax.cli.main import main
 from meridian_jax.measuring import read_trace, record, report
 from meridian_jax.measuring.trace import Span
 from meridian_jax.measuring.trace_file import TraceWriter
 from meridian_jax.prompts import starter_prompts
 from meridian_jax.scheduler.hook import measured_depths
-from tests.toys import THINKER
+from tests.toys import THINKER, examples
 
 TINY = [f"--target={THINKER}", "--dtype=float32", "--thinking", "--max_new_tokens=120"]
 RECORD = ["record", *TINY, "--prompts=cups.jsonl,birds.txt", "--batch_size=2"]
@@ -203,6 +203,20 @@ def test_walking_the_dense_table_gives_exactly_the_cycles_of_a_live_run(
     assert 0 < accepted < proposed
 
 
+@pytest.mark.usefixtures("folder")
+def test_a_table_is_not_walked_deeper_than_it_was_recorded():
+    with pytest.raises(InputError, match="from 0 to 7"):
+        next(read_trace("on.jsonl").records).at_depth(8)
+
+
+@pytest.mark.usefixtures("folder", "no_loading")
+def test_a_prompt_may_not_change_its_domain(capsys):
+    path = Path("on.jsonl")
+    path.write_text(path.read_text().replace('"domain":"cups"', '"domain":"mugs"'))
+    assert main([*RECORD, "--out=on.jsonl"]) == 2
+    assert "in the domain 'mugs'" in capsys.readouterr().err
+
+
 def test_a_rule_whose_text_depends_on_the_schedule_is_recorded_live(tmp_path):
     decoder, path = Decoder(THINKER, "ngram", dtype="float32"), tmp_path / "t.jsonl"
     record(decoder, QUESTIONS["cups"][:2], path, rule="rejection", policy="guarded", depth=1)
@@ -212,6 +226,19 @@ def test_a_rule_whose_text_depends_on_the_schedule_is_recorded_live(tmp_path):
         assert (one.dense, one.domain, one.proposed.max()) == (None, "prompts", 1)
         assert (one.proposed <= one.depths).all()
     assert "The depth was not fixed" in str(report(path))
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    prompts = [
+        Prompt(f"What is {n} plus 2 {kind}?", domain=kind)
+        for kind in ("cups", "birds")
+        for n in range(1, 10)
+    ]
+    names = {"target": THINKER, "prompts": prompts}
+    exec(examples("docs/study.md"), names)
+    assert names["config"].acceptance_prior.domains == tuple(names["verdicts"]) == ("birds", "cups")
+    assert "insufficient_data" not in names["verdicts"].values()
 
 
 def test_the_starter_prompts_are_in_three_domains():

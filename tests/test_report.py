@@ -10,8 +10,8 @@ from scipy import stats
 
 from meridian_jax import load_config
 from meridian_jax.cli.main import main
-from meridian_jax.measuring import Header, report
-from tests.simulated import SYNTHETIC, line, responses, write
+from meridian_jax.measuring import Header, Report, report
+from tests.simulated import SYNTHETIC, ledger, line, responses, write
 from tests.toys import DATA, MADE_UP_ORIGIN
 
 LINES = responses(8, think=0.4, output=0.8) + responses(8, 1, "b")
@@ -114,6 +114,21 @@ def test_shards_merge_a_control_pairs_up_and_another_drafter_stands_beside(as_js
     assert Page("page.html").texts.count("a:1, sample 0") == 2
 
 
+def test_each_seed_gets_its_own_control():
+    ledgers = [
+        ledger(LINES[: 1 + seed], Header(SYNTHETIC.provenance, {"seed": seed, **mode}))
+        for seed in (0, 1)
+        for mode in ({}, {"thinking_mode": False})
+    ]
+    pairs = [(run.ledger, run.control) for run in Report.of(ledgers).runs]
+    assert pairs == [tuple(ledgers[:2]), tuple(ledgers[2:])]
+
+
+def test_a_run_with_only_its_control_so_far_is_refused(refusal):
+    off = write(Path("off.jsonl"), OFF_LINES, measured(thinking_mode=False))
+    assert "on.jsonl: there is no response" in refusal(write(Path("on.jsonl"), [], measured()), off)
+
+
 def test_too_many_straddlers_void_the_mean_in_the_table():
     text = str(report(write(Path("t.jsonl"), responses(8, think=0.9, output=0.9, tokens=(20, 20)))))
     assert "(void)" in text
@@ -159,7 +174,8 @@ def test_a_refused_prior_leaves_the_old_one(refusal, traces, reason):
         ([], "name one or more traces"),
         (["absent.jsonl"], "absent.jsonl: No such file"),
         (["t.jsonl", "./t.jsonl"], "given twice"),
-        (["t.jsonl", "copy.jsonl"], "'a:0' is there 2 times"),
+        (["t.jsonl", "copy.jsonl"], "t.jsonl and copy.jsonl: sample 0 of 'a:0' is there 2 times"),
+        (["t.jsonl", "--config=c.toml", "--html_out=c.toml"], "would overwrite"),
         (["t.jsonl", "--prior_out=t.jsonl"], "would overwrite"),
         (["t.jsonl", "--prior_out=no/p.toml"], "no/p.toml: No such file"),
         (["t.jsonl", "--domain=a"], "no effect without --prior_out"),
@@ -179,6 +195,7 @@ def test_bad_arguments(refusal, arguments, message):
     [
         ({"phases": ["thinking"]}, "did you mean 'think'"),
         ({"phases": []}, "phases has 0 entries"),
+        ({"finish_reason": "eos"}, "unknown finish_reason"),
         ({"domain": None}, "domain must be"),
         ({"accepted_draft_lengths": [8]}, "cycle 0 cannot propose 7 drafts, accept 8"),
         ({"acceptance_lengths": [5]}, "commit 5"),
@@ -213,6 +230,8 @@ def test_a_last_line_that_was_cut_off_is_all_that_is_lost(capsys, refusal):
     assert err == "meridian: warning: t.jsonl, line 4 is cut off, so that response is left out\n"
     assert json.loads(out) == json.loads(json.dumps(report(write(path, LINES[:2])).to_json()))
     path.write_bytes(whole[:-40] + b"\n" + whole.splitlines()[1])
+    assert "line 4: not a line of JSON" in refusal("t.jsonl")
+    path.write_bytes(whole[:-2] + b",}\n")
     assert "line 4: not a line of JSON" in refusal("t.jsonl")
 
 

@@ -4,7 +4,7 @@ from scipy import stats
 
 from meridian_jax.measuring.ledger import PHASES
 from meridian_jax.measuring.study import judge, phase_gap, study
-from tests.simulated import ledger, response, responses
+from tests.simulated import ledger, line, response, responses
 
 TRIALS = 400
 
@@ -71,6 +71,27 @@ def test_the_gaps_interval_is_a_jackknife_over_whole_responses():
     assert found.interval == pytest.approx(
         stats.t.interval(0.95, 5, found.value, stats.sem(pseudovalues))
     )
+
+
+def test_more_samples_of_the_same_prompts_do_not_pass_for_more_prompts():
+    once = phase_gap(ledger(responses(8)))
+    thrice = phase_gap(ledger(x | {"sample": n} for n in range(3) for x in responses(8)))
+    assert thrice.responses == 24
+    assert thrice.difference.interval == pytest.approx(once.difference.interval)
+    one_prompt = [x | {"id": "p", "sample": n} for n, x in enumerate(responses(8))]
+    assert "one prompt" in verdict(one_prompt + responses(8, 1, "b")).reason
+
+
+def test_a_domain_of_a_few_cycles_does_not_set_the_spread():
+    lines = responses(8) + responses(8, 1, "b")
+    run = study(ledger(lines + responses(1, 2, "c", think=1, output=1, tokens=(9, 9))))
+    assert (run.spread, run.spread_over) == (study(ledger(lines)).spread, ("a", "b"))
+
+
+def test_tokens_before_thinking_are_no_answer():
+    late = line(["output", "straddle", "think"], [7] * 3, [0, 2, 1], think_span=[3, 7])
+    found = verdict([late])
+    assert (found.gap, found.think.tested_by_position[:3]) == (None, [1, 2, 1])
 
 
 def false_alarms(make):

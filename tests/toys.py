@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import json
+import re
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -18,7 +19,8 @@ from meridian_jax.decoding.programs import Programs
 from meridian_jax.decoding.transcript import Transcript
 from meridian_jax.drafters import Proposal
 
-DATA = Path(__file__).parent / "data"
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
 THINKER = DATA / "thinker"
 RECORDED = json.loads((THINKER / "expected.json").read_text())
 
@@ -131,3 +133,7 @@ def run(
 
 def column(transcript, name):
     return [getattr(cycle, name) for cycle in transcript.cycles]
+
+
+def examples(page, language="python"):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))

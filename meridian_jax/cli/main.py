@@ -11,6 +11,7 @@ from types import ModuleType
 from absl import flags
 
 from meridian_jax.errors import InputError, check_choice
+from meridian_jax.terminal import printable
 from meridian_jax.version import __version__
 
 _COMMANDS = "generate", "bench", "record", "report"
@@ -71,4 +72,4 @@ def _usage(command: ModuleType, values: flags.FlagValues) -> str:
 
 
 def _say(message: str) -> None:
-    print(f"meridian: {message}", file=sys.stderr)
+    print(f"meridian: {printable(message)}", file=sys.stderr)

@@ -7,6 +7,7 @@ import dataclasses
 import json
 import shlex
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -17,8 +18,8 @@ from meridian_jax.errors import InputError, naming
 from meridian_jax.files import write_whole
 from meridian_jax.measuring.ledger import StraddlePolicy
 from meridian_jax.measuring.reporting import report
-from meridian_jax.measuring.tables import printable
-from meridian_jax.scheduler import SpeculationConfig, load_config, save_config
+from meridian_jax.scheduler import Measured, SpeculationConfig, load_config, save_config
+from meridian_jax.terminal import printable
 
 TAKES_FILES = True
 
@@ -52,25 +53,28 @@ def run(values: flags.FlagValues, *traces: str) -> int:
     _check(values, traces)
     config = SpeculationConfig() if values.config is None else load_config(values.config)
     found = report(*traces, straddle=values.straddle, provenance=values.provenance, config=config)
-    page = found.to_html(values.timeline) if values.html_out else None
-    written = []
+    prior, written = None, []
     if values.prior_out:
         with naming("no prior was written"):
             prior = found.into_measured_claim(values.domain).to_prior()
-        save_config(dataclasses.replace(config, acceptance_prior=prior), values.prior_out)
-        mode = "" if prior.provenance.thinking_mode else "n output-only"
-        scope = "pools" if len(prior.domains) > 1 else "covers"
-        flag = shlex.quote(f"--config={values.prior_out}")
-        written.append(
-            f"Wrote a{mode} prior that {scope} {', '.join(prior.domains)}. Use it with {flag}"
-        )
-    if page is not None:
-        write_whole(values.html_out, page)
+    if values.html_out:
+        write_whole(values.html_out, found.to_html(values.timeline))
         written.append(f"Wrote {values.html_out}")
+    if prior is not None:
+        written.append(_save(prior, config, values.prior_out))
     print(json.dumps(found.to_json(), allow_nan=False) if values.json else found, flush=True)
     for line in written:
         print(printable(line), file=sys.stderr)
     return 0
+
+
+def _save(prior: Measured, config: SpeculationConfig, path: str) -> str:
+    save_config(dataclasses.replace(config, acceptance_prior=prior), path)
+    if config.policy == "fixed":
+        warnings.warn(f"{path} keeps the fixed policy, which ignores a prior", stacklevel=2)
+    kind = "a prior" if prior.provenance.thinking_mode else "an output-only prior"
+    scope = f"{'pools' if len(prior.domains) > 1 else 'covers'} {', '.join(prior.domains)}"
+    return f"Wrote {kind} that {scope}. Use it with {shlex.quote(f'--config={path}')}"
 
 
 def _check(values: flags.FlagValues, traces: Sequence[str]) -> None:
@@ -79,9 +83,10 @@ def _check(values: flags.FlagValues, traces: Sequence[str]) -> None:
     for flag, needed in (("domain", "prior_out"), ("timeline", "html_out")):
         if values[flag].value and not values[needed].value:
             raise InputError(f"--{flag} has no effect without --{needed}")
-    taken = {Path(path).resolve() for path in filter(None, [*traces, values.provenance])}
-    for flag in ("prior_out", "html_out"):
-        if (path := values[flag].value) is not None:
-            if Path(path).resolve() in taken or Path(path).suffix.lower() == ".jsonl":
+    inputs = [*traces, values.provenance]
+    in_use = {"prior_out": inputs, "html_out": [*inputs, values.config, values.prior_out]}
+    for flag, others in in_use.items():
+        if path := values[flag].value:
+            taken = Path(path).resolve() in {Path(other).resolve() for other in others if other}
+            if taken or Path(path).suffix.lower() == ".jsonl":
                 raise InputError(f"--{flag}={path} would overwrite a trace or another file in use")
-            taken |= {Path(one).resolve() for one in (path, values.config) if one}

@@ -30,7 +30,8 @@ class Job:
     """Turns prompts and options into requests and a plan, and transcripts into responses.
 
     Attributes:
-      plan: what the step compiles for. With `dense`, it decodes plainly and drafts everywhere.
+      plan: what the step compiles for. Given `dense`, it is dense if its text and its depth
+        depend on no draft.
       requests: each response to decode, in order.
       prompts: each request's.
     """
@@ -62,11 +63,6 @@ class Job:
             for run in set(self._provenance.values()):
                 prior.check_applies_to(run)
 
-    @property
-    def greedy(self) -> bool:
-        """Whether the temperature is 0."""
-        return self._sampling.temperature == 0
-
     def provenance(self, request: Request) -> origin.Measured:
         """What the response to `request` may claim."""
         return self._provenance[request.opening]
@@ -90,9 +86,10 @@ class Job:
             capacity=capacity_for(max(request.limit for request in requests)),
             streaming=streaming or bool(stop),  # Only the host can read text.
         )
-        self._compile_seconds = programs.compile_seconds
         decode = self._pair.tokenizer.decode
-        yield from drive(programs, (Transcript(request, decode, stop) for request in requests))
+        for grown in drive(programs, (Transcript(request, decode, stop) for request in requests)):
+            self._compile_seconds = programs.compile_seconds
+            yield grown
 
     def responses(self, *, streaming: bool = False) -> Iterator[Response]:
         """Yields responses in prompt order, each as soon as it and those before it have ended."""
@@ -168,6 +165,7 @@ class Job:
             policy = options.policy
         else:
             policy = make_policy(config, deterministic=pair.deterministic)
+        one_text = options.rule == "coupled" or self._sampling.temperature == 0
         return Plan(
             vocab_size=pair.checkpoint.config.vocab_size,
             policy=policy,
@@ -175,7 +173,7 @@ class Job:
             router=self._router(),
             stop_ids=pair.tokenizer.stop_ids,
             strict_depth=max(config.max_proposal_len, policy.max_depth) if options.strict else None,
-            dense=dense,
+            dense=dense and one_text and isinstance(policy, Fixed),
         )
 
     def _router(self) -> Router:

@@ -76,7 +76,9 @@ class Programs:
     def shrink(self, state: State, keep: Sequence[int]) -> State:
         """Goes on with the rows `keep` alone. No request can be admitted afterwards."""
         state, self.batch = slots.keep(state, keep), len(keep)
+        began = time.perf_counter()
         self._advance = self._compile_advance(state)
+        self.compile_seconds += time.perf_counter() - began
         return state
 
     def advance(self, state: State, max_steps: int) -> tuple[State, Info]:

@@ -11,8 +11,8 @@ from meridian_jax.decoding import Response
 from meridian_jax.decoding.response import tokens_per_second
 from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.rounding import Rounding
-from meridian_jax.measuring.tables import aligned
 from meridian_jax.scheduler import GuardStatus
+from meridian_jax.terminal import aligned
 
 FORMAT_VERSION = 1
 PLAIN = "plain"

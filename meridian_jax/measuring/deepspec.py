@@ -5,11 +5,8 @@ import os
 import tomllib
 from pathlib import Path
 
-import numpy as np
-
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int, naming
 from meridian_jax.measuring import trace_format
-from meridian_jax.measuring.dense import Walk
 from meridian_jax.measuring.trace import Header, Record, cycle_phases
 from meridian_jax.measuring.trace_file import Line, Trace, read_lines
 
@@ -51,7 +48,7 @@ def _record(line: Line, domain: str, thinking: bool) -> Record:
         committed, prompt = lengths["committed"], fields["num_input_tokens"]
         check_int("num_input_tokens", prompt, 1)
         span = _think_span(fields["think_end_index"], prompt, 1 + int(committed.sum()), thinking)
-        phases = cycle_phases(Walk(1 + np.cumsum(committed) - committed, **lengths), span)
+        phases = cycle_phases(committed, span)
         derived = {"think_span": list(span), "phases": trace_format.phase_names(phases)}
         return trace_format.record_from_json({"domain": domain} | fields | derived)
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from meridian_jax.decoding import Response
 from meridian_jax.decoding.prefill import shared_length
+from meridian_jax.errors import check_int
 
 
 class Walk(NamedTuple):
@@ -26,18 +27,20 @@ class DenseTable:
     """Entry t is the proposal whose first draft is for the response's token t. Entry 0 is empty.
 
     Attributes:
+      depth: the drafts that were wanted at each position.
       offered: [tokens], how many drafts the drafter gave.
       matched: [tokens], how many of those, from the first on, are the response's tokens.
       confidences: [tokens, depth] with NaN past each proposal's end, if the drafter gives any.
     """
 
+    depth: int
     offered: np.ndarray
     matched: np.ndarray
     confidences: np.ndarray | None = None
 
     @classmethod
-    def of(cls, response: Response) -> Self:
-        """The table of a response that was decoded under a dense plan."""
+    def of(cls, response: Response, depth: int) -> Self:
+        """The table of a response that was decoded under a dense plan of this depth."""
         tokens = tuple(response.token_ids)
         proposals = [(), *(cycle.drafts for cycle in response.cycles)][: len(tokens)]
         matched = [
@@ -45,10 +48,13 @@ class DenseTable:
             for start, drafts in enumerate(proposals)
         ]
         confidences = padded([(), *(cycle.confidences for cycle in response.cycles)])
-        return cls(np.array([*map(len, proposals)], int), np.array(matched, int), confidences)
+        return cls(
+            depth, np.array([*map(len, proposals)], int), np.array(matched, int), confidences
+        )
 
     def walk(self, depth: int) -> Walk:
         """The cycles of a live run at this fixed depth, which is at most the recorded one."""
+        check_int("the depth of a walk", depth, 0, self.depth)
         strides, starts, position = (np.minimum(self.matched, depth) + 1).tolist(), [], 1
         while position < len(strides):
             starts.append(position)

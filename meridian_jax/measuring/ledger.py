@@ -59,11 +59,13 @@ class Ledger:
       header: the provenance and settings of all its records.
       records: the responses, sorted so that shards and restarts change no digit of a result.
       straddle: the side that a cycle with tokens in both phases counts to, if any.
+      source: the files that it came from, for messages.
     """
 
     header: Header
     records: tuple[Record, ...] = dataclasses.field(repr=False)
     straddle: StraddlePolicy = "exclude"
+    source: str = "a ledger"
 
     def __post_init__(self) -> None:
         check_choice("straddle policy", self.straddle, get_args(StraddlePolicy))
@@ -72,14 +74,22 @@ class Ledger:
         names = collections.Counter((r.domain, r.id, r.sample) for r in self.records if r.id)
         for (_, name, sample), count in names.items():
             if count > 1:
-                raise InputError(f"sample {sample} of {name!r} is there {count} times")
+                raise InputError(
+                    f"{self.source}: sample {sample} of {name!r} is there {count} times"
+                )
 
     @classmethod
     def of(
-        cls, header: Header, records: Iterable[Record], straddle: StraddlePolicy = "exclude"
+        cls,
+        header: Header,
+        records: Iterable[Record],
+        straddle: StraddlePolicy = "exclude",
+        source: str = "a ledger",
     ) -> Self:
         """Takes a trace, as in `Ledger.of(*read_trace(path))`. It keeps no dense table."""
-        return cls(header, tuple(dataclasses.replace(r, dense=None) for r in records), straddle)
+        return cls(
+            header, tuple(dataclasses.replace(r, dense=None) for r in records), straddle, source
+        )
 
     @property
     def provenance(self) -> origin.Provenance:
@@ -107,7 +117,9 @@ class Ledger:
             raise InputError(f"these are not one run: {'; '.join(sides)}")
         headers = self.header, other.header
         later = max(headers, key=lambda header: getattr(header.provenance, "recorded_on", 0))
-        return Ledger(later, self.records + other.records, self.straddle)
+        return Ledger(
+            later, self.records + other.records, self.straddle, f"{self.source} and {other.source}"
+        )
 
     def only(self, domain: str) -> "Ledger":
         """The responses of one domain, less any that ended in an error."""
@@ -157,17 +169,18 @@ class Ledger:
     def drafts(self) -> Iterator[Drafts]:
         """Yields the first drafts of all cycles, then the second, and so on to the depth.
 
-        A draft behind a rejection, a stop token or the budget is censored. So is one of a
-        straddling cycle, if the trace does not say where thinking ended.
+        A draft behind a rejection, a stop token or the budget is censored. So is one before the
+        think span, which is no answer, and one of a straddling cycle if the span is not known.
         """
         cycles = self.cycles
         spans = np.array([r.think_span or (-1, -1) for r in self.records], int).reshape(-1, 2)
+        opening = np.where(spans[:, 0] == spans[:, 1], 0, spans[:, 0])[cycles.response]
         placed = (cycles.phase != Span.STRADDLE) | (spans[cycles.response, 0] >= 0)
         for k in range(self.depth):
-            [cycle] = np.nonzero(placed & (k < cycles.committed) & (k < cycles.depth))
+            reached = (k < cycles.committed) & (k < cycles.depth)
+            [cycle] = np.nonzero(placed & reached & (cycles.start + k >= opening))
             response, token = cycles.response[cycle], cycles.start[cycle] + k
-            inside = (spans[response, 0] <= token) & (token < spans[response, 1])
-            phase = cycles.phase[cycle]
+            phase, inside = cycles.phase[cycle], token < spans[response, 1]
             phase = np.where(phase == Span.STRADDLE, np.where(inside, *PHASES), phase)
             stood, tested = k < cycles.accepted[cycle], k < cycles.proposed[cycle]
             fate = np.select([stood, tested], [Fate.ACCEPTED, Fate.REJECTED], Fate.WITHHELD)
@@ -181,6 +194,12 @@ class Ledger:
             np.add.at(counts[:, :, k], (drafts.response, drafts.phase, drafts.fate), 1)
         return counts
 
+    def by_prompt(self, counts: np.ndarray) -> np.ndarray:
+        """Sums [responses, ...] over each prompt's samples, which are not independent."""
+        prompts = [record.prompt for record in self.records]
+        firsts = [i for i, prompt in enumerate(prompts) if not i or prompt != prompts[i - 1]]
+        return np.add.reduceat(counts, firsts) if firsts else counts
+
     def _counts(self, phase: Span) -> PhaseCounts:
         accepted, rejected, _ = self.fates[:, phase].sum(axis=0).T
         verifying = self.counted_to(phase) & (self.cycles.proposed > 0)
@@ -190,7 +209,7 @@ class Ledger:
     def _with(self, records: Iterable[Record]) -> "Ledger":
         header = Header(self.provenance, {**self.header.settings, "depth": self.depth})
         sound = tuple(record for record in records if record.finish_reason != "error")
-        return Ledger(header, sound, self.straddle)
+        return Ledger(header, sound, self.straddle, self.source)
 
 
 def survival(fates: np.ndarray) -> np.ndarray:

@@ -71,7 +71,7 @@ def _by_prompt_and_band(*sides: Side) -> np.ndarray:
     """[prompt, side, band, position, 2]: drafts that survived, and those that did not."""
     numbers: dict[Hashable, int] = {}
     prompts = [
-        np.array([numbers.setdefault(r.id or r, len(numbers)) for r in ledger.records], int)
+        np.array([numbers.setdefault(r.prompt, len(numbers)) for r in ledger.records], int)
         for ledger, _ in sides
     ]
     depth = min(ledger.depth for ledger, _ in sides)

@@ -67,7 +67,7 @@ def _result(
         steps=int(steps),
         mean_accepted_length=_ratio(tokens, steps),
         verify_rate=_ratio(tokens, cycles.proposed[counted].sum() + steps),
-        corrected_length=jackknife(corrected_length, survival(fates)),
+        corrected_length=jackknife(corrected_length, ledger.by_prompt(survival(fates))),
         corrected_length_when_offered=when_offered,
         offer_rate=_ratio(tested[0], totals[0].sum()),
         acceptance=_ratio(accepted.sum(), tested.sum()),

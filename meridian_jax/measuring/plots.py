@@ -16,8 +16,8 @@ from matplotlib.ticker import MaxNLocator
 from meridian_jax.measuring.phase_results import PhaseResult
 from meridian_jax.measuring.report_tables import ARMS, STAMP, arms, is_synthetic, label
 from meridian_jax.measuring.study import Study
-from meridian_jax.measuring.tables import printable
 from meridian_jax.measuring.trace import Record, Span
+from meridian_jax.terminal import printable
 
 # Of Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = {"think": "#0072B2", "output": "#D55E00", "control": "#777777", "straddle": "#009E73"}

@@ -4,14 +4,15 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tqdm
 
-from meridian_jax.decoding import Decoder, Options, Request, Response
+from meridian_jax.decoding import Decoder, Options, Plan, Request, Response
 from meridian_jax.decoding.job import Job
+from meridian_jax.decoding.transcript import Transcript
 from meridian_jax.errors import InputError, check_int
 from meridian_jax.measuring.trace import Header, Record, digest
 from meridian_jax.measuring.trace_file import TraceWriter
@@ -24,7 +25,7 @@ class Recorded(NamedTuple):
 
     written: int
     resumed: int  # were on disk already
-    failed: int  # of those written, ended in an error
+    failed: int  # of both, ended in an error
 
 
 def record(
@@ -60,14 +61,14 @@ def record(
     if options.get("config") is None:
         options["config"] = SpeculationConfig(policy="fixed")
     settings = Options.from_keywords(**options)
-    if iter(prompts) is prompts:
-        prompts = list(prompts)  # They are read more than once.
-    job = Job(decoder.models, prompts, settings)
-    dense = _choose_dense(job, dense)
-    arms = [_Arm(Job(decoder.models, prompts, settings, dense=dense), out, shard, store_text)]
+    if isinstance(prompts, Iterator):
+        prompts = list(prompts)  # A control reads them again.
+    job = Job(decoder.models, prompts, settings, dense=dense is not False)
+    _check_plan(job.plan, dense)
+    arms = [_Arm(job, out, shard, store_text)]
     if control_out is not None:
         off = dataclasses.replace(settings, thinking=False)
-        control = Job(decoder.models, prompts, off, dense=dense)
+        control = Job(decoder.models, prompts, off, dense=job.plan.dense)
         arms.append(_Arm(control, control_out, shard, store_text))
         _check_control(*arms)
 
@@ -77,21 +78,37 @@ def record(
         due = {request: arm for arm in arms for request in arm.due()}
         for arm in arms:
             arm.writer.start()
-        resumed, failed = sum(len(arm.writer.done) for arm in arms), 0
-        total, tokens = resumed + len(due), dict[Request, int]()
-        bar = tqdm.tqdm(total=total, initial=resumed, unit="response", disable=not progress)
-        stack.enter_context(bar)
-        for transcript in arms[0].job.transcripts(streaming=True, requests=due):
-            tokens[transcript.request] = len(transcript.token_ids)
-            if transcript.finished:
-                arm = due[transcript.request]
-                response = arm.job.response(transcript)
-                arm.write(transcript.request, response)
-                failed += response.finish_reason == "error"
-            bar.set_postfix_str(f"{sum(tokens.values())} tokens", refresh=False)
-            bar.miniters = 0
-            bar.update(int(transcript.finished))
+        endings = [one.finish_reason for arm in arms for one in arm.writer.done.values()]
+        resumed, failed = len(endings), endings.count("error")
+        transcripts = job.transcripts(streaming=True, requests=due)
+        for ended in _ended(transcripts, resumed, resumed + len(due), progress):
+            failed += due[ended.request].write(ended).finish_reason == "error"
     return Recorded(len(due), resumed, failed)
+
+
+def _ended(
+    transcripts: Iterable[Transcript], done: int, total: int, progress: bool
+) -> Iterator[Transcript]:
+    """Those that have ended. Responses can take an hour, so the bar counts tokens too."""
+    tokens, lengths = 0, dict[Request, int]()
+    bar = tqdm.tqdm(
+        total=total,
+        initial=done,
+        unit="response",
+        miniters=0,
+        mininterval=1,
+        smoothing=0,
+        disable=not progress,
+    )
+    with bar:
+        for transcript in transcripts:
+            tokens += len(transcript.token_ids) - lengths.pop(transcript.request, 0)
+            if transcript.finished:
+                yield transcript
+            else:
+                lengths[transcript.request] = len(transcript.token_ids)
+            bar.set_postfix_str(f"{tokens} tokens", refresh=False)
+            bar.update(int(transcript.finished))
 
 
 class _Arm:
@@ -115,17 +132,24 @@ class _Arm:
                     f"{self.writer.path} holds sample {sample} of {name!r}, which is not among "
                     "this run's prompts, samples and shard"
                 )
-            if recorded != digest(request.prompt):
+            if recorded.prompt_digest != digest(request.prompt):
                 raise InputError(f"{self.writer.path} was recorded with another text for {name!r}")
+            if recorded.domain != (domain := self.job.prompts[request].domain):
+                raise InputError(
+                    f"{self.writer.path} has {name!r} in the domain {recorded.domain!r}, and this "
+                    f"run has it in {domain!r}"
+                )
         return [request for key, request in requests.items() if key not in self.writer.done]
 
-    def write(self, request: Request, response: Response) -> None:
-        """Puts a finished response on disk."""
-        plan, prompt = self.job.plan, self.job.prompts[request]
+    def write(self, transcript: Transcript) -> Response:
+        """Puts a finished response on disk, and returns it."""
+        response = self.job.response(transcript)
+        plan, prompt = self.job.plan, self.job.prompts[transcript.request]
         depth = plan.policy.max_depth if plan.dense else None
         text = {"prompt": prompt.content, "text": response.text, "token_ids": response.token_ids}
         record = Record.of(response, prompt.domain, dense_depth=depth)
         self.writer.write(record, text if self._store_text else None)
+        return response
 
     def _settings(self) -> dict[str, Any]:
         plan, settings = self.job.plan, self.job.settings
@@ -138,15 +162,13 @@ class _Arm:
         return json.loads(json.dumps(settings))  # As they will be read back.
 
 
-def _choose_dense(job: Job, wanted: bool | None) -> bool:
-    if job.plan.policy.max_depth == 0:
+def _check_plan(plan: Plan, dense: bool | None) -> None:
+    if plan.policy.max_depth == 0:
         raise InputError("there is no acceptance to record without a drafter, or at depth 0")
-    exact = isinstance(job.plan.policy, Fixed) and (job.plan.rule == "coupled" or job.greedy)
-    if wanted and not exact:
+    if dense and not plan.dense:
         raise InputError(
             "dense recording needs the fixed policy, and the coupled rule or greedy decoding"
         )
-    return exact if wanted is None else wanted
 
 
 def _check_control(main: _Arm, control: _Arm) -> None:

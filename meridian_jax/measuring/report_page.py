@@ -8,9 +8,9 @@ import jinja2
 from meridian_jax.errors import check_choice
 from meridian_jax.measuring import plots, report_tables
 from meridian_jax.measuring.study import Study
-from meridian_jax.measuring.tables import printable
 from meridian_jax.measuring.trace import Record, Span
 from meridian_jax.scheduler import CostModel
+from meridian_jax.terminal import printable
 
 _TIMELINES_A_RUN = 3
 

@@ -8,8 +8,8 @@ from meridian_jax import provenance as origin
 from meridian_jax.measuring.estimates import Estimate
 from meridian_jax.measuring.phase_results import PhaseResult
 from meridian_jax.measuring.study import DomainResult, Study
-from meridian_jax.measuring.tables import aligned, printable
 from meridian_jax.scheduler import CostModel
+from meridian_jax.terminal import aligned, printable
 
 STAMP = "SYNTHETIC"
 ARMS = "think", "output", "control"
@@ -64,6 +64,8 @@ def notes(run: Study) -> list[str]:
         found.append(f"Proposals with an impossible id or confidence: {faults}.")
     if any(record.depths is not None for record in records):
         found.append("The depth was not fixed, so the policy chose which drafts were tested.")
+    if thin := [name for name in run.domains if name not in run.spread_over]:
+        found.append(f"Too little data to count in the spread: {', '.join(thin)}.")
     if void := [name for name, result in run.domains.items() if result.straddle.voids_mean]:
         found.append(
             f"Over 5% of cycles straddle in {', '.join(void)}. That voids mean accepted length "
@@ -106,7 +108,7 @@ def tables(runs: Sequence[Study], cost: CostModel) -> dict[str, Table]:
             "responses|cut off|both phases|think|output|think - output [95%]|verdict",
             _verdict_rows,
             "Corrected lengths, over the responses that have both phases. The interval is a "
-            f"jackknife over those responses. The spread across domains is {spreads}.",
+            f"jackknife over their prompts. The responses. The spread across domains is {spreads}.",
         ),
         "phases": table(
             "By phase",
@@ -135,7 +137,7 @@ def tables(runs: Sequence[Study], cost: CostModel) -> dict[str, Table]:
             "comparison|prompts|drafts|first|second|difference [95%]",
             _matched_rows,
             "Corrected lengths over the places in a response that both sides reach, weighted "
-            "alike. A gap that is only later text being easier disappears here.",
+            "alike. A gap that is only later text being easier should vanish here.",
         ),
         "calibration": table(
             "Confidence",
@@ -165,7 +167,7 @@ def _verdict_rows(result: DomainResult) -> _Rows:
         lengths = _number(gap.think.value), _number(gap.output.value)
         figures = [str(gap.responses), *lengths, _estimate(gap.difference, "+.2f")]
     why = f": {result.reason}" if result.verdict == "insufficient_data" else ""
-    yield str(result.responses), str(result.cut_off), *figures, result.verdict + why
+    yield str(result.responses), _number(result.cut_off, "d"), *figures, result.verdict + why
 
 
 def _phase_rows(result: DomainResult) -> _Rows:

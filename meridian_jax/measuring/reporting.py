@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from meridian_jax import provenance as origin
-from meridian_jax.errors import InputError, naming
-from meridian_jax.measuring import report_page, report_tables
+from meridian_jax.errors import InputError
+from meridian_jax.measuring import report_tables
 from meridian_jax.measuring.claim import MeasuredClaim
 from meridian_jax.measuring.deepspec import read_deepspec, read_provenance
 from meridian_jax.measuring.ledger import STORAGE_SETTINGS, Ledger, StraddlePolicy
+from meridian_jax.measuring.report_tables import is_synthetic
 from meridian_jax.measuring.study import DomainResult, Study, study
 from meridian_jax.measuring.trace import Header
-from meridian_jax.measuring.trace_file import Trace, has_header, read_trace
+from meridian_jax.measuring.trace_file import has_header, read_trace
 from meridian_jax.scheduler import SpeculationConfig
 
 FORMAT_VERSION = 1
@@ -40,8 +41,10 @@ class Report:
         config, runs = config or SpeculationConfig(), _merged(ledgers)
         if not runs:
             raise InputError("there is no trace to report on")
-        controls = {run: next((c for c in runs if _controls(c, run)), None) for run in runs}
+        controls = {run: _control(run, runs) for run in runs}
         alone = [run for run in runs if run not in controls.values()]
+        if empty := [run for run in alone if not run.records]:
+            raise InputError(f"{empty[0].source}: there is no response yet")
         return cls([study(run, controls[run], config) for run in alone], config)
 
     @property
@@ -51,34 +54,31 @@ class Report:
 
     def into_measured_claim(self, domain: str | None = None) -> MeasuredClaim:
         """That of its one run. A control plays no part in it."""
-        claims = [
-            run.ledger.into_measured_claim(domain) for run in self._synthetic() or self.runs[:1]
-        ]
-        if len(self.runs) > 1:
-            first, second = (run.ledger.header for run in self.runs[:2])
-            names = ", ".join(first.differences(second, ignoring=STORAGE_SETTINGS))
+        first, *others = sorted(self.runs, key=is_synthetic, reverse=True)
+        if others and not is_synthetic(first):  # A synthetic ledger refuses for itself.
+            names = first.ledger.header.differences(others[0].ledger.header, STORAGE_SETTINGS)
             raise InputError(
-                f"a prior comes from one run, but these traces are mixed: they differ in {names}"
+                "a prior comes from one run, but these traces are mixed: they differ in "
+                + ", ".join(names)
             )
-        return claims[0]
+        return first.ledger.into_measured_claim(domain)
 
     def to_json(self) -> dict[str, Any]:
         """Plain values, as `meridian report --json` prints them."""
         first, *others = map(_run_to_json, self.runs)
-        stamp = {"stamp": report_tables.STAMP} if self._synthetic() else {}
+        stamp = {"stamp": report_tables.STAMP} if any(map(is_synthetic, self.runs)) else {}
         costs = dataclasses.asdict(self.config.cost)
         ceiling = {"ceiling_costs": costs | {"placeholder": self.config.cost.is_placeholder}}
         return {**stamp, "format_version": FORMAT_VERSION, **first, **ceiling, "other_runs": others}
 
     def to_html(self, timelines: Sequence[str] = ()) -> str:
         """One self-contained page. `timelines` has the ids of prompts whose responses to draw."""
+        from meridian_jax.measuring import report_page  # Matplotlib takes a second to import.
+
         return report_page.render(self.runs, self.config.cost, timelines)
 
     def __str__(self) -> str:
         return report_tables.as_text(self.runs, self.config.cost)
-
-    def _synthetic(self) -> list[Study]:
-        return [run for run in self.runs if isinstance(run.ledger.provenance, origin.Synthetic)]
 
 
 def report(
@@ -101,21 +101,20 @@ def report(
     if provenance is not None and all(map(has_header, paths)):
         raise InputError("a provenance file is for DeepSpec's lines; these traces have their own")
     header = None if provenance is None else read_provenance(provenance)
-    ledgers = [Ledger.of(*_open(path, header), straddle) for path in paths]
-    if paths and not any(ledger.records for ledger in ledgers):
-        raise InputError(f"{paths[0]} holds no response yet")
-    return Report.of(ledgers, config)
+    return Report.of([_read(path, header, straddle) for path in paths], config)
 
 
-def _open(path: _Path, header: Header | None) -> Trace:
+def _read(path: _Path, header: Header | None, straddle: StraddlePolicy) -> Ledger:
     if has_header(path):
-        return read_trace(path)
-    if header is None:
+        trace = read_trace(path)
+    elif header is not None:
+        trace = read_deepspec(path, header)
+    else:
         raise InputError(
             f"{path} does not start with a trace's header. If it was made from DeepSpec's "
             "evaluator, give a provenance file with --provenance"
         )
-    return read_deepspec(path, header)
+    return Ledger.of(*trace, straddle, source=str(path))
 
 
 def _merged(ledgers: Iterable[Ledger]) -> list[Ledger]:
@@ -123,19 +122,24 @@ def _merged(ledgers: Iterable[Ledger]) -> list[Ledger]:
     for ledger in ledgers:
         for index, run in enumerate(runs):
             if not run.header.differences(ledger.header, ignoring=STORAGE_SETTINGS):
-                with naming("two traces of one run"):
-                    runs[index] = run.merge(ledger)
+                runs[index] = run.merge(ledger)
                 break
         else:
             runs.append(ledger)
     return runs
 
 
-def _controls(control: Ledger, run: Ledger) -> bool:
-    """Whether `control` is `run` with thinking off. Its seed and budget may differ too."""
-    free = *STORAGE_SETTINGS, "seed", "max_new_tokens"
-    differences = run.header.differences(control.header, ignoring=free)
-    return differences == {"thinking_mode": (True, False)}
+def _control(run: Ledger, runs: Sequence[Ledger]) -> Ledger | None:
+    """The one that is most nearly `run` with thinking off. Its seed and budget may differ too."""
+
+    def differences(other: Ledger) -> set[str]:
+        return {*run.header.differences(other.header, STORAGE_SETTINGS)}
+
+    off = [other for other in runs if other.header.thinking_mode is False]
+    fit = [
+        other for other in off if differences(other) <= {"thinking_mode", "seed", "max_new_tokens"}
+    ]
+    return None if run in off else min(fit, key=lambda other: len(differences(other)), default=None)
 
 
 def _run_to_json(run: Study) -> dict[str, Any]:

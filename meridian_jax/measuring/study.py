@@ -22,6 +22,7 @@ Verdict = Literal[
 ]
 
 MAX_STRADDLE_RATE = 0.05
+_SPREAD_CYCLES = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ class DomainResult:
     Attributes:
       provenance: of every figure here.
       responses: how many, less any that ended in an error.
-      cut_off: how many of them the budget ended.
+      cut_off: how many of them the budget ended, unless the trace does not say.
       think: the think span's figures.
       output: the answer's.
       control: the figures of the same domain with thinking off, if such a trace was given.
@@ -74,7 +75,7 @@ class DomainResult:
 
     provenance: origin.Provenance
     responses: int
-    cut_off: int
+    cut_off: int | None
     think: PhaseResult
     output: PhaseResult
     control: PhaseResult | None
@@ -95,12 +96,14 @@ class Study:
       ledger: the run.
       control: the same with thinking off, or None.
       spread: the range of corrected length across domains; None with fewer than two.
+      spread_over: the domains that have enough data to count in it.
       domains: each one's results, by name.
     """
 
     ledger: Ledger
     control: Ledger | None
     spread: float | None
+    spread_over: tuple[str, ...]
     domains: dict[str, DomainResult]
 
 
@@ -110,35 +113,38 @@ def study(
     """Computes every figure. `config` has the costs for the entropy ceiling."""
     config = config or SpeculationConfig()
     domains = {name: ledger.only(name) for name in ledger.domains}
-    lengths = [x for x in map(_pooled_length, domains.values()) if x is not None]
-    spread = float(np.ptp(lengths)) if len(lengths) > 1 else None
+    lengths = {k: x for k, one in domains.items() if _ample(one) and (x := _pooled_length(one))}
+    spread = float(np.ptp([*lengths.values()])) if len(lengths) > 1 else None
     controls = {} if control is None else {name: control.only(name) for name in control.domains}
     results = {k: _domain(one, controls.get(k), spread, config) for k, one in domains.items()}
-    return Study(ledger, control, spread, results)
+    return Study(ledger, control, spread, tuple(lengths), results)
 
 
 def phase_gap(ledger: Ledger) -> Gap | None:
     """Compares within responses, so one that never left its think span plays no part."""
     counts = survival(ledger.fates)
-    counts = counts[counts.any(axis=(2, 3)).all(axis=1)]
+    paired = counts.any(axis=(2, 3)).all(axis=1)
+    counts = ledger.by_prompt(counts * paired[:, None, None, None])
     think, output = (jackknife(corrected_length, counts[:, phase]) for phase in PHASES)
     difference = jackknife(lambda sums: -np.diff(corrected_length(sums))[..., 0], counts)
     if think is None or output is None or difference is None:
         return None
-    return Gap(len(counts), think, output, difference)
+    return Gap(int(paired.sum()), think, output, difference)
 
 
 def judge(gap: Gap | None, spread: float | None) -> tuple[Verdict, str]:
     """The verdict, and its reason."""
     if gap is None:
         return "insufficient_data", "no response has both phases"
-    if gap.responses < MIN_RESPONSES or gap.difference.interval is None:
+    if gap.responses < MIN_RESPONSES:
         return "insufficient_data", f"under {MIN_RESPONSES} responses have both phases"
+    if gap.difference.interval is None:
+        return "insufficient_data", "the responses with both phases are all to one prompt"
     for name, arm in (("think", gap.think), ("output", gap.output)):
         if arm.interval == (arm.value, arm.value):
             return "insufficient_data", f"{name} is degenerate: it is the same in every response"
     if spread is None:
-        return "insufficient_data", "one domain gives no spread to compare the gap with"
+        return "insufficient_data", "a spread needs two domains with enough data"
     low, high = gap.difference.interval
     if low > 0:
         return "opposite_direction", "drafts do better in think than in output"
@@ -154,10 +160,11 @@ def _domain(
 ) -> DomainResult:
     think, output = phase_results(ledger, config)
     verdict, reason = judge(gap := phase_gap(ledger), spread)
+    endings = [record.finish_reason for record in ledger.records]
     return DomainResult(
         provenance=ledger.provenance,
         responses=len(ledger.records),
-        cut_off=sum(record.finish_reason == "length" for record in ledger.records),
+        cut_off=None if None in endings else endings.count("length"),
         think=think,
         output=output,
         control=None if control is None else phase_results(control, config)[Span.OUTPUT],
@@ -169,6 +176,10 @@ def _domain(
         reason=reason,
         matched=_matched(ledger, control),
     )
+
+
+def _ample(ledger: Ledger) -> bool:
+    return len(ledger.records) >= MIN_RESPONSES or len(ledger.cycles.phase) >= _SPREAD_CYCLES
 
 
 def _pooled_length(ledger: Ledger) -> float | None:

@@ -3,14 +3,14 @@
 import dataclasses
 import enum
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from meridian_jax import provenance as origin
 from meridian_jax.decoding import Response
-from meridian_jax.measuring.dense import DenseTable, Walk, padded
+from meridian_jax.measuring.dense import DenseTable, padded
 
 
 class Span(enum.IntEnum):
@@ -103,7 +103,7 @@ class Record:
             think_span=(first, first + int(thinking.sum())),
             entropy=np.array(response.entropies),
             support=np.array(response.supports, int),
-            dense=None if dense_depth is None else DenseTable.of(response),
+            dense=None if dense_depth is None else DenseTable.of(response, dense_depth),
             id=response.id,
             sample=response.sample,
             prompt_digest=digest(response.prompt_ids),
@@ -114,9 +114,14 @@ class Record:
         return record if dense_depth is None else record.at_depth(dense_depth)
 
     @property
+    def prompt(self) -> Hashable:
+        """What it shares with the other samples of its prompt. Without an id it has none."""
+        return (self.domain, self.id) if self.id else self
+
+    @property
     def start(self) -> np.ndarray:
         """[cycles], the index of each cycle's first token in the response."""
-        return 1 + np.cumsum(self.committed) - self.committed
+        return cycle_starts(self.committed)
 
     def wanted(self, depth: int) -> np.ndarray:
         """[cycles], drafts wanted within the budget, in a run whose fixed depth is `depth`."""
@@ -132,20 +137,25 @@ class Record:
         walk, confidences = self.dense.walk(depth), self.dense.confidences
         return dataclasses.replace(
             self,
-            phases=cycle_phases(walk, self.think_span),
+            phases=cycle_phases(walk.committed, self.think_span),
             proposed=walk.proposed,
             accepted=walk.accepted,
             committed=walk.committed,
+            depths=None,
             confidences=None if confidences is None else confidences[walk.start, :depth],
         )
 
 
-def cycle_phases(walk: Walk, think_span: tuple[int, int]) -> np.ndarray:
+def cycle_starts(committed: np.ndarray) -> np.ndarray:
+    """The index of each cycle's first token in the response, given each one's tokens."""
+    return 1 + np.cumsum(committed) - committed
+
+
+def cycle_phases(committed: np.ndarray, think_span: tuple[int, int]) -> np.ndarray:
     """Each cycle's Span, given the first token of thinking and the first after it."""
-    inside = np.clip(walk.start + walk.committed, *think_span) - np.clip(walk.start, *think_span)
-    return np.select(
-        [inside == 0, inside == walk.committed], [Span.OUTPUT, Span.THINK], Span.STRADDLE
-    )
+    start = cycle_starts(committed)
+    inside = np.clip(start + committed, *think_span) - np.clip(start, *think_span)
+    return np.select([inside == 0, inside == committed], [Span.OUTPUT, Span.THINK], Span.STRADDLE)
 
 
 def digest(prompt_ids: Sequence[int]) -> str:

@@ -32,6 +32,14 @@ class Trace(NamedTuple):
     records: Iterator[Record]
 
 
+class Written(NamedTuple):
+    """What a resume needs to know of a response."""
+
+    domain: str
+    prompt_digest: str | None
+    finish_reason: str | None
+
+
 def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
     """Skips blank lines. If a later line than the first ends the file half written, it warns."""
     with naming(path):
@@ -45,7 +53,8 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
             try:
                 fields = json.loads(text.decode())
             except (ValueError, RecursionError) as error:
-                if first or not text.startswith(b"{") or any(rest.strip() for rest in file):
+                cut = text.startswith(b"{") and not (text.endswith(b"}") and raw.endswith(b"\n"))
+                if first or not cut or any(rest.strip() for rest in file):
                     raise InputError(f"{where}: not a line of JSON in UTF-8: {error}") from error
                 warnings.warn(f"{where} is cut off, so that response is left out", stacklevel=2)
                 return
@@ -63,19 +72,20 @@ def has_header(path: str | os.PathLike[str]) -> bool:
 def read_trace(path: str | os.PathLike[str]) -> Trace:
     """Opens a trace that `record` wrote. Any fault is an InputError that names the line."""
     lines = read_lines(path)
-    return Trace(_header(_first(lines, path)), map(_record, lines))
+    header = _header(_first(lines, path))
+    return Trace(header, (_record(line, header) for line in lines))
 
 
 class TraceWriter:
     """Appends to the trace at `path`, which it makes if need be. Use it in a `with` statement.
 
     Attributes:
-      done: the prompt's digest for the id and sample of each response that is already there.
+      done: the responses that are already there, by id and sample.
     """
 
     def __init__(self, path: str | os.PathLike[str], header: Header) -> None:
         self.path, self._header = Path(path), header
-        self.done: dict[tuple[str | None, int], str | None] = {}
+        self.done: dict[tuple[str | None, int], Written] = {}
         self._lock = filelock.FileLock(f"{path}.lock", timeout=0)
         self._whole = 0  # Bytes that are in whole lines.
 
@@ -121,8 +131,10 @@ class TraceWriter:
             return
         for index, line in enumerate(read_lines(self.path)):
             if index:
-                record = _record(line)
-                self.done[record.id, record.sample] = record.prompt_digest
+                record = _record(line, self._header)
+                self.done[record.id, record.sample] = Written(
+                    record.domain, record.prompt_digest, record.finish_reason
+                )
             elif differences := _header(line).differences(self._header):
                 changes = "; ".join(
                     f"it has {name} = {its!r}, and this run has {ours!r}"
@@ -148,6 +160,6 @@ def _header(line: Line) -> Header:
         return trace_format.header_from_json(line.fields)
 
 
-def _record(line: Line) -> Record:
+def _record(line: Line, header: Header) -> Record:
     with naming(line.where):
-        return trace_format.record_from_json(line.fields)
+        return trace_format.record_from_json(line.fields, header.settings.get("depth"))

@@ -1,5 +1,6 @@
 """Headers and records as JSON objects, and back. docs/traces.md defines every field."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ Json = dict[str, Any]
 
 _DECIMALS = 5
 _SPAN_NAMES = [span.name.lower() for span in Span]
+_FINISH_REASONS = "stop", "length", "error"
 _LENGTHS = {
     "proposed": "proposal_lengths",
     "accepted": "accepted_draft_lengths",
@@ -48,6 +50,8 @@ def header_from_json(fields: Json) -> Header:
         raise InputError(f"format_version is {version!r}; this release reads {FORMAT_VERSION}")
     if not isinstance(settings := fields.get("settings", {}), dict):
         raise InputError(f"settings must be an object, not {settings!r:.80}")
+    with naming("settings"):
+        json.dumps(settings, allow_nan=False)
     if "depth" in settings:
         check_int("the depth in settings", settings["depth"], 0, MAX_TRACE_DEPTH)
     with naming("provenance"):
@@ -73,8 +77,8 @@ def record_to_json(record: Record) -> Json:
     return _known(fields)
 
 
-def record_from_json(fields: Json) -> Record:
-    """Checks one response's line. It needs `domain` and the four lists by cycle."""
+def record_from_json(fields: Json, depth: int | None = None) -> Record:
+    """Checks one response's line. `depth` is the trace's, if its header has one."""
     lengths = cycle_lengths(fields)
     cycles, tokens = len(lengths["committed"]), 1 + int(lengths["committed"].sum())
     if fields.get("finish_reason") == "error" and fields.get("entropy") == []:
@@ -87,6 +91,7 @@ def record_from_json(fields: Json) -> Record:
     for name, value in scalars.items():
         if not isinstance(value, _SCALARS[name]):
             raise InputError(f"{name} must be a {_SCALARS[name].__name__}, not {value!r:.80}")
+    check_choice("finish_reason", scalars.get("finish_reason", "stop"), _FINISH_REASONS)
     known = _known(fields)
     record = Record(
         domain=domain,
@@ -96,7 +101,7 @@ def record_from_json(fields: Json) -> Record:
         think_span=_think_span(fields, tokens) if "think_span" in known else None,
         entropy=_numbers(fields, "entropy", tokens, np.inf) if "entropy" in known else None,
         support=_counts(fields, "support", tokens, 2**31) if "support" in known else None,
-        dense=_dense(fields["dense"], tokens) if "dense" in known else None,
+        dense=_dense(fields["dense"], tokens, depth) if "dense" in known else None,
         **lengths,
         **scalars,
     )
@@ -179,14 +184,15 @@ def _confidences(fields: Json, size: int) -> np.ndarray | None:
     return table
 
 
-def _dense(fields: Json, tokens: int) -> DenseTable:
+def _dense(fields: Json, tokens: int, depth: int | None) -> DenseTable:
     with naming("dense"):
         if not isinstance(fields, dict):
             raise InputError(f"expected an object, not {fields!r:.80}")
         offered, matched = (_counts(fields, key, tokens) for key in ("offered", "matched"))
         if (matched > np.minimum(offered, tokens - np.arange(tokens))).any():
             raise InputError("more drafts match than were offered, or than tokens follow")
-        return DenseTable(offered, matched, _confidences(fields, tokens))
+        deepest = int(offered.max(initial=depth or 0))
+        return DenseTable(deepest, offered, matched, _confidences(fields, tokens))
 
 
 def _listed(array: np.ndarray | None) -> list[float] | None:

@@ -1,4 +1,4 @@
-"""Columns of text."""
+"""Text for a terminal."""
 
 from collections.abc import Sequence
 
