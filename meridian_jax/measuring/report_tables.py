@@ -108,7 +108,7 @@ def tables(runs: Sequence[Study], cost: CostModel) -> dict[str, Table]:
             "responses|cut off|both phases|think|output|think - output [95%]|verdict",
             _verdict_rows,
             "Corrected lengths, over the responses that have both phases. The interval is a "
-            f"jackknife over their prompts. The responses. The spread across domains is {spreads}.",
+            f"jackknife over their prompts. The spread across domains is {spreads}.",
         ),
         "phases": table(
             "By phase",
