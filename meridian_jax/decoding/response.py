@@ -77,8 +77,8 @@ class Response:
     finish_reason: Literal["stop", "length", "error"]
     error: str | None
     logprobs: list[float] | None = dataclasses.field(repr=False)
-    entropies: list[float] = dataclasses.field(repr=False, compare=False)
-    supports: list[int] = dataclasses.field(repr=False, compare=False)
+    entropies: list[float] = dataclasses.field(default_factory=list, repr=False, compare=False)
+    supports: list[int] = dataclasses.field(default_factory=list, repr=False, compare=False)
     token_phases: list[str] = dataclasses.field(repr=False)
     cycles: list[Cycle] = dataclasses.field(repr=False)
     prompt_ids: list[int] = dataclasses.field(repr=False)
