@@ -3,6 +3,17 @@
 from pallas_kernels.backends import Backend, resolve_backend
 from pallas_kernels.noise import sample
 from pallas_kernels.ops import probe, verify
+from pallas_kernels.sampler import Sampler
 from pallas_kernels.types import Probe, Rule, Verdict
 
-__all__ = ["Backend", "Probe", "Rule", "Verdict", "probe", "resolve_backend", "sample", "verify"]
+__all__ = [
+    "Backend",
+    "Probe",
+    "Rule",
+    "Sampler",
+    "Verdict",
+    "probe",
+    "resolve_backend",
+    "sample",
+    "verify",
+]

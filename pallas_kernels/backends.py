@@ -1,15 +1,75 @@
 """Which implementation an operation runs."""
 
+import concurrent.futures
+import functools
+import importlib
+import warnings
 from typing import Literal, get_args
 
+import jax
+import numpy as np
+
+from pallas_kernels import reference, streamed
+from pallas_kernels.folds import Runner
+from pallas_kernels.sampler import Sampler
+
 Backend = Literal["auto", "xla", "tpu", "gpu"]
+Resolved = Literal["xla", "tpu", "gpu"]
+
+_MOSAIC_GPU_GENERATIONS = "9.", "10."  # CUDA compute capabilities: Hopper and Blackwell
 
 
-def resolve_backend(backend: Backend, *, interpret: bool = False) -> Literal["xla"]:
-    """Returns the back end that will run. A named back end never falls back to another."""
+def resolve_backend(backend: Backend, *, interpret: bool = False) -> Resolved:
+    """Returns the back end that will run. A named back end never falls back to another.
+
+    `auto` is the default device's kernel, if it has one and that agrees with the reference.
+    """
     if backend not in get_args(Backend):
         raise ValueError(f"backend must be one of {get_args(Backend)}, not {backend!r}")
-    if backend in ("tpu", "gpu"):
-        mode = "interpret" if interpret else "run"
-        raise NotImplementedError(f"there is no {backend} kernel to {mode}; use 'xla' or 'auto'")
-    return "xla"
+    if backend != "auto":
+        return backend
+    native = native_backend()
+    return native if native == "xla" or _agrees_with_reference(native, interpret) else "xla"
+
+
+def native_backend() -> Resolved:
+    """The kernel that the default device can run, or `xla` if there is none."""
+    device = jax.devices()[0]
+    if device.platform == "tpu":
+        return "tpu"
+    capability = str(getattr(device, "compute_capability", ""))
+    return "gpu" if capability.startswith(_MOSAIC_GPU_GENERATIONS) else "xla"
+
+
+def runner(backend: Resolved, interpret: bool) -> Runner:
+    """Imported on demand, since Pallas takes a second to load."""
+    module = importlib.import_module(f"pallas_kernels.{backend}")
+    return functools.partial(module.run, interpret=interpret)
+
+
+@functools.cache
+def _agrees_with_reference(backend: Resolved, interpret: bool) -> bool:
+    # On another thread, so that it runs even if the caller is being traced.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        failure = pool.submit(lambda: _check(runner(backend, interpret))).exception()
+    if failure is not None:
+        message = f"the {backend} kernel failed its check, so XLA runs instead: {failure}"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return failure is None
+
+
+def _check(run: Runner) -> None:
+    """Raises unless a small case of each kind of fold gives the reference's results."""
+    logits, q_logits = 3 * np.random.default_rng(0).standard_normal((2, 2, 3, 1100), np.float32)
+    keys, lengths = (
+        jax.random.split(jax.random.key(0, impl="threefry2x32"), (2, 3)),
+        np.int32([2, 1]),
+    )
+    sampler = Sampler(np.float32(0.7), None, np.float32(0.9))
+    for rule in ("coupled", "rejection"):
+        arguments = logits, logits[:, :2].argmax(-1).astype(np.int32), lengths, keys
+        ours, theirs = (
+            jax.jit(verify, static_argnums=4)(*arguments, rule, sampler, q_logits[:, :2])
+            for verify in (functools.partial(streamed.verify, run), reference.verify)
+        )
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), ours, theirs)

@@ -1,21 +1,52 @@
 """The public operations: they check their arguments and choose a back end."""
 
+from collections.abc import Sequence
 from typing import get_args
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from pallas_kernels import reference
-from pallas_kernels.backends import Backend, resolve_backend
+from pallas_kernels import reference, streamed
+from pallas_kernels.backends import Backend, resolve_backend, runner
+from pallas_kernels.sampler import Sampler
 from pallas_kernels.types import Probe, Rule, Verdict
 
 
-def probe(logits: ArrayLike, *, backend: Backend = "auto", interpret: bool = False) -> Probe:
-    """Returns the entropy, mode mass, argmax and logsumexp of each row of `logits` [..., V]."""
-    resolve_backend(backend, interpret=interpret)
-    return reference.probe(jnp.asarray(logits))
+def probe(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    ids: Sequence[int] | None = None,
+    backend: Backend = "auto",
+    interpret: bool = False,
+) -> Probe:
+    """Returns the entropy, mode mass, argmax and logsumexp of each row of `logits` [..., V].
+
+    Args:
+      logits: float32 or bfloat16. Sums are in float32.
+      temperature: a scalar above 0 that divides them.
+      ids: tokens whose probability together to give as `mass`, such as the end of thinking.
+      backend: which implementation to run.
+      interpret: run a Pallas kernel in its interpreter. It has no effect on `xla`.
+    """
+    logits, temperature = jnp.asarray(logits), jnp.float32(temperature)
+    *shape, vocab = logits.shape
+    if ids is not None and not all(0 <= token < vocab for token in ids):
+        raise ValueError(f"ids must lie from 0 to {vocab - 1}, not {ids}")
+    backend = resolve_backend(backend, interpret=interpret)
+    if backend == "xla" or not logits.size:
+        found = reference.probe(logits, temperature)
+    else:
+        found = streamed.probe(runner(backend, interpret), logits.reshape(-1, vocab), temperature)
+        found = jax.tree.map(lambda field: field.reshape(shape), found)
+    if ids is None:
+        return found
+    peak = jnp.take_along_axis(logits, found.argmax[..., None], axis=-1).astype(jnp.float32)
+    weights = jnp.exp((logits[..., jnp.array(sorted({*ids}), jnp.int32)] - peak) / temperature)
+    return found._replace(mass=found.mode_mass * weights.sum(axis=-1))
 
 
 def verify(
@@ -25,6 +56,7 @@ def verify(
     keys: Array,
     *,
     rule: Rule,
+    sampler: Sampler | None = None,
     draft_logits: Array | None = None,
     backend: Backend = "auto",
     interpret: bool = False,
@@ -32,24 +64,30 @@ def verify(
     """Decides how many drafts each row accepts, and draws the token that follows them.
 
     Args:
-      logits: [B, K + 1, V], the target's, after temperature and filters.
+      logits: [B, K + 1, V], the target's.
       drafts: [B, K] token ids.
       lengths: [B], how many of its drafts each row offers.
-      keys: [B, K + 1] random keys. A drafter may have drawn draft k by `sample` with key k:
+      keys: [B, K + 1] Threefry keys. A drafter may have drawn draft k by `sample` with key k:
         `coupled` reuses that noise, and `rejection` and `block` stay independent of it.
       rule: how to verify. `greedy` is what the other three become at temperature 0.
+      sampler: the temperature and filters to apply to `logits`. By default, none.
       draft_logits: [B, K, V], exactly those that the drafts were sampled from, or None if the
         drafts are deterministic. Only `rejection` and `block` read them.
-      backend: which implementation to run.
+      backend: which implementation to run. `block` has no kernel: only `xla` and `auto` take it.
       interpret: run a Pallas kernel in its interpreter. It has no effect on `xla`.
     """
     if rule not in get_args(Rule):
         raise ValueError(f"rule must be one of {get_args(Rule)}, not {rule!r}")
-    resolve_backend(backend, interpret=interpret)
+    if rule == "block" and backend in ("tpu", "gpu"):
+        raise ValueError(f"the block rule has no {backend} kernel; use 'xla' or 'auto'")
+    backend = resolve_backend(backend, interpret=interpret)
     batch, width, vocab = logits.shape
     chex.assert_shape(drafts, (batch, width - 1))
     chex.assert_shape(lengths, (batch,))
     chex.assert_shape(keys, (batch, width))
     if draft_logits is not None:
         chex.assert_shape(draft_logits, (batch, width - 1, vocab))
-    return reference.verify(logits, drafts, lengths, keys, rule, draft_logits)
+    arguments = logits, drafts, lengths, keys, rule, sampler or Sampler(None, None, None)
+    if backend == "xla" or rule == "block":
+        return reference.verify(*arguments, draft_logits)
+    return streamed.verify(runner(backend, interpret), *arguments, draft_logits)

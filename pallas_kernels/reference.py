@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import noise
+from pallas_kernels.sampler import Sampler
 from pallas_kernels.types import Probe, Rule, Verdict
 
 
-def probe(logits: Array) -> Probe:
+def probe(logits: Array, temperature: Array | float = 1.0) -> Probe:
     """Summarises each row in float32."""
     logits = logits.astype(jnp.float32)
     peak = logits.max(axis=-1)
-    shifted = logits - peak[..., None]
+    shifted = (logits - peak[..., None]) / temperature
     weights = jnp.exp(shifted)
     total = weights.sum(axis=-1)
     mean_shifted = jnp.where(weights > 0, weights * shifted, 0).sum(axis=-1) / total
@@ -26,24 +27,38 @@ def probe(logits: Array) -> Probe:
         entropy=jnp.log(total) - mean_shifted,
         mode_mass=1 / total,
         argmax=jnp.argmax(logits, axis=-1).astype(jnp.int32),
-        logsumexp=peak + jnp.log(total),
+        logsumexp=peak / temperature + jnp.log(total),
     )
 
 
 def verify(
-    logits: Array, drafts: Array, lengths: Array, keys: Array, rule: Rule, q_logits: Array | None
+    raw: Array,
+    drafts: Array,
+    lengths: Array,
+    keys: Array,
+    rule: Rule,
+    sampler: Sampler,
+    q_logits: Array | None,
 ) -> Verdict:
     """Applies `rule`. The arguments are those of `pallas_kernels.verify`."""
-    rows = jnp.arange(len(logits))
-    logits = logits.astype(jnp.float32)
-    if rule in ("greedy", "coupled"):
-        own = probe(logits).argmax if rule == "greedy" else noise.sample(logits, keys)
-        accepted = _leading((drafts == own[:, :-1]) & _offered(drafts, lengths))
-        return Verdict(accepted, own[rows, accepted])
-    chances = odds(logits, drafts, lengths, rule, q_logits)
-    accepted = count_accepted(noise.coins(keys[:, :-1]), chances.keep, rule)
-    residual = chances.residual[rows, accepted]
-    return Verdict(accepted, noise.resample(jnp.log(residual), keys[rows, accepted]))
+    logits, logsumexp = sampler(raw), probe(raw).logsumexp
+    if rule == "greedy":
+        certain = jnp.zeros_like(logsumexp), jnp.ones(logsumexp.shape, jnp.int32)
+        return Verdict(*match(drafts, lengths, probe(logits).argmax), *certain, logsumexp)
+    if rule == "coupled":
+        accepted, token = match(drafts, lengths, noise.sample(logits, keys))
+    else:
+        chances, rows = odds(logits, drafts, lengths, rule, q_logits), jnp.arange(len(logits))
+        accepted = count_accepted(noise.coins(keys[:, :-1]), chances.keep, rule)
+        token = noise.resample(jnp.log(chances.residual[rows, accepted]), keys[rows, accepted])
+    support = (logits > -jnp.inf).sum(axis=-1, dtype=jnp.int32)
+    return Verdict(accepted, token, probe(logits).entropy, support, logsumexp)
+
+
+def match(drafts: Array, lengths: Array, own: Array) -> tuple[Array, Array]:
+    """How many leading drafts are the target's `own` tokens [B, K + 1], and its next one."""
+    accepted = _leading((drafts == own[:, :-1]) & _offered(drafts, lengths))
+    return accepted, own[jnp.arange(len(own)), accepted]
 
 
 class Odds(NamedTuple):

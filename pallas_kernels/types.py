@@ -17,6 +17,7 @@ class Probe(NamedTuple):
     mode_mass: Array  # [...] float32, the largest probability
     argmax: Array  # [...] int32, the lowest id among ties
     logsumexp: Array  # [...] float32
+    mass: Array | None = None  # [...] float32, the probability of the given ids together
 
 
 class Verdict(NamedTuple):
@@ -24,3 +25,6 @@ class Verdict(NamedTuple):
 
     accepted: Array  # [B] int32, how many leading drafts stand
     token: Array  # [B] int32, the target's own token, which follows them
+    entropy: Array  # [B, K + 1] float32, after temperature and filters
+    support: Array  # [B, K + 1] int32, tokens that survive them
+    logsumexp: Array  # [B, K + 1] float32, before them; NaN for a row that is no distribution

@@ -40,6 +40,7 @@ def test_json_is_one_object_a_line_in_prompt_order(capsys, prompts, tmp_path):
     assert len(first["logprobs"]) == len(first["token_ids"])
     lists = "phases", "proposal_lengths", "accepted_draft_lengths", "acceptance_lengths"
     assert len({len(first[name]) for name in lists}) == 1
+    assert first["settings"]["backend"] == "xla"
     assert (first["bypassed"], first["provenance"]["kind"]) == (False, "measured")
 
 

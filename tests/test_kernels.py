@@ -1,3 +1,7 @@
+"""One suite for every back end, against float64. The Pallas ones run in their interpreters."""
+
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,33 +9,197 @@ import pytest
 from scipy import special, stats
 
 import pallas_kernels
-from pallas_kernels import reference
+from meridian_jax.decoding import Plan, Sampling, Weights
+from meridian_jax.drafters import ModelDrafter
+from meridian_jax.scheduler import Fixed
+from pallas_kernels import backends, noise, reference
+from tests.toys import VOCAB, Markov, column, request, run
+
+KERNELS = [pytest.param(name, marks=pytest.mark.kernels) for name in ("tpu", "gpu")]
+BACKENDS = ["xla", *KERNELS]
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("vocab", [7, 49_152])
-def test_probe_matches_scipy_in_float64(vocab, dtype):
-    logits = np.random.default_rng(0).normal(size=(5, vocab)) * [[1], [8], [0], [1], [1e4]]
-    logits[3, 2:] = -np.inf
-    logits = logits.astype(dtype)
-    exact = logits.astype(np.float64)
-    found, p = jax.jit(pallas_kernels.probe)(logits), special.softmax(exact, axis=-1)
+def hard_rows(vocab, count):
+    """Ordinary, sharp, uniform, huge, masked, one-hot and tied rows, over and over."""
+    rng, kinds = np.random.default_rng(vocab), np.arange(count) % 7
+    logits = rng.normal(size=(count, vocab)) * np.array([1, 8, 0, 1e30, 1, 1, 1])[kinds, None]
+    logits[kinds == 4, : vocab // 2] = -np.inf
+    logits[kinds == 5, :-1] = -np.inf
+    logits[np.ix_(kinds == 6, [vocab // 3, vocab // 2, vocab - 1])] = 9
+    return logits
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("vocab", "rows", "dtype"),
+    [
+        (7, 35, "float32"),
+        (352, 1, "bfloat16"),
+        (352, 17, "bfloat16"),
+        (49_152, 7, "bfloat16"),
+        (50_257, 7, "float32"),
+        (128_256, 7, "bfloat16"),
+        (151_936, 7, "float32"),
+    ],
+)
+def test_probe_matches_scipy_in_float64(backend, vocab, rows, dtype):
+    logits = hard_rows(vocab, rows).astype(jnp.dtype(dtype))
+    options = {"temperature": 0.75, "ids": [1, vocab - 1], "backend": backend, "interpret": True}
+    found = jax.jit(functools.partial(pallas_kernels.probe, **options))(logits)
+    exact = logits.astype(np.float64) / 0.75
+    p = special.softmax(exact, axis=-1)
     np.testing.assert_allclose(found.entropy, stats.entropy(p, axis=-1), atol=1e-4)
     np.testing.assert_allclose(found.mode_mass, p.max(axis=-1), rtol=1e-4)
-    np.testing.assert_allclose(found.logsumexp, special.logsumexp(exact, axis=-1), rtol=1e-5)
+    np.testing.assert_allclose(found.mass, p[:, 1] + p[:, -1], rtol=1e-4, atol=1e-30)
+    np.testing.assert_allclose(found.logsumexp, special.logsumexp(exact, axis=-1), 1e-5, 1e-6)
     np.testing.assert_array_equal(found.argmax, exact.argmax(axis=-1))
 
 
-def test_probe_of_no_distribution_is_nan():
-    found = pallas_kernels.probe(np.float32([[0, np.nan], [-np.inf, -np.inf], [0, np.inf]]))
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_probe_of_no_distribution_is_nan(backend):
+    logits = np.float32([[0, np.nan], [-np.inf, -np.inf], [0, np.inf]])
+    found = jax.jit(functools.partial(pallas_kernels.probe, backend=backend, interpret=True))(
+        logits
+    )
     assert np.isnan([found.entropy, found.mode_mass, found.logsumexp]).all()
 
 
+def test_the_kernels_noise_is_the_references():
+    key = jax.random.key(7)
+    ours = jax.jit(noise.gumbel)(noise.words(key), jnp.arange(151_936))
+    np.testing.assert_array_equal(ours, jax.random.gumbel(key, (151_936,)))
+
+
+def filtered(logits, sampling):
+    """Float64 probabilities of [..., V], by sorting."""
+    z = logits.astype(np.float64)
+    z = (z - z.max(axis=-1, keepdims=True)) / sampling.temperature
+    if 0 < sampling.top_k < z.shape[-1]:
+        z = np.where(z >= np.sort(z)[..., -sampling.top_k, None], z, -np.inf)
+    if sampling.top_p < 1:
+        falling = -np.sort(-z)
+        last = (special.softmax(falling, axis=-1).cumsum(axis=-1) < sampling.top_p).sum(axis=-1)
+        z = np.where(z >= np.take_along_axis(falling, last[..., None], -1), z, -np.inf)
+    return special.softmax(z, axis=-1), (z > -np.inf).sum(axis=-1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("rule", "vocab", "batch", "sampling", "dtype", "sampled"),
+    [
+        ("greedy", 50_257, 3, Sampling(), "bfloat16", False),
+        ("coupled", 151_936, 3, Sampling(0.7), "float32", False),
+        ("coupled", 1100, 5, Sampling(1.3, 20, 0.9), "bfloat16", False),
+        ("rejection", 7, 12, Sampling(1.0, 50), "float32", False),
+        ("rejection", 352, 12, Sampling(0.8, 0, 0.9), "float32", True),
+        ("rejection", 50_257, 3, Sampling(1.0), "bfloat16", True),
+    ],
+)
+def test_verify_matches_a_float64_loop_on_the_same_keys(
+    backend, rule, vocab, batch, sampling, dtype, sampled
+):
+    depth, rng = 2, np.random.default_rng(1)
+    logits = hard_rows(vocab, batch * 3).astype(jnp.dtype(dtype)).reshape(batch, 3, vocab)
+    keys = jax.random.split(jax.random.key(0), (batch, 3))
+    gumbel = jax.jit(jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, (vocab,)))))
+    greedy, lengths = rule == "greedy", np.int32([2, 2, 1, 0, 2] * 3)[:batch]
+    exact = logits.astype(np.float64)
+    p, support = (np.eye(1, vocab), 1) if greedy else filtered(logits, sampling)
+    q_logits = np.float32(exact[:, :2].clip(-30, 30) + rng.normal(size=(batch, depth, vocab)))
+    with np.errstate(divide="ignore"):
+        own = (exact if greedy else np.log(p) + np.array(gumbel(keys))).argmax(axis=-1)
+    drafts = np.int32(
+        (q_logits + np.array(gumbel(keys))[:, :2]).argmax(axis=-1) if sampled else own[:, :2]
+    )
+    drafts[1, 1] = 3
+    q = (
+        special.softmax(np.float64(q_logits), -1)
+        if sampled
+        else drafts[..., None] == np.arange(vocab)
+    )
+
+    options = {"rule": rule, "backend": backend, "interpret": True}
+    found = jax.jit(functools.partial(pallas_kernels.verify, **options))(
+        logits,
+        drafts,
+        lengths,
+        keys,
+        sampler=sampling.sampler(),
+        draft_logits=q_logits if sampled else None,
+    )
+    coins, fresh = (
+        np.array(jax.jit(noise.coins)(keys)),
+        np.array(gumbel(noise.resampling_keys(keys))),
+    )
+    for row, length in enumerate(lengths):
+        offered = list(enumerate(drafts[row, :length]))
+        if rule == "rejection":
+            stands = [coins[row, k] < p[row, k, x] / q[row, k, x] for k, x in offered]
+        else:
+            stands = [x == own[row, k] for k, x in offered]
+        accepted = [*stands, False].index(False)
+        token = own[row, accepted]
+        if rule == "rejection":
+            residual = np.maximum(p[row, accepted] - (accepted < length and q[row, accepted]), 0)
+            with np.errstate(divide="ignore"):
+                token = np.argmax(np.log(residual) + fresh[row, accepted])
+        assert (found.accepted[row], found.token[row]) == (accepted, token)
+    assert 0 < found.accepted.sum() < lengths.sum()
+    np.testing.assert_allclose(
+        found.entropy, np.broadcast_to(stats.entropy(p, axis=-1), (batch, 3)), atol=1e-4
+    )
+    np.testing.assert_array_equal(found.support, support)
+    np.testing.assert_allclose(found.logsumexp, special.logsumexp(exact, axis=-1), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("rule", ["coupled", "rejection"])
+def test_a_whole_decode_equals_the_references(backend, rule, monkeypatch):
+    p, shift = np.random.default_rng(0).normal(size=(2, VOCAB, VOCAB)).astype(np.float32)
+    weights, ran = Weights(Markov(2 * p), ModelDrafter(Markov(2 * p + shift), "markov")), []
+    monkeypatch.setattr(
+        "pallas_kernels.ops.runner", lambda *a: ran.append(a[0]) or backends.runner(*a)
+    )
+
+    def decode(backend):
+        plan = Plan(vocab_size=VOCAB, policy=Fixed(1), rule=rule, backend=backend, interpret=True)
+        found = run(
+            weights, plan, [request([0], 16), request([1], 9)], sampling=Sampling(0.9), batch=2
+        )
+        return [(one.token_ids, column(one, "accepted")) for one in found]
+
+    theirs = decode("xla")
+    assert decode(backend) == theirs
+    assert (set(ran), set(theirs[0][1])) == ({backend}, {0, 1})
+
+
 def test_a_named_back_end_never_falls_back():
-    with pytest.raises(NotImplementedError, match="tpu"):
+    assert pallas_kernels.resolve_backend("auto") == "xla"
+    with pytest.raises(ValueError, match="interpret"):
         pallas_kernels.probe(np.zeros((1, 3)), backend="tpu")
     with pytest.raises(ValueError, match="cuda"):
         pallas_kernels.probe(np.zeros((1, 3)), backend="cuda")
+    with pytest.raises(ValueError, match="no gpu kernel"):
+        pallas_kernels.verify(None, None, None, None, rule="block", backend="gpu")
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"), [("7.5", "xla"), ("8.0", "xla"), ("9.0", "gpu")]
+)
+def test_only_newer_gpus_have_a_kernel(monkeypatch, capability, expected):
+    device = type("Device", (), {"platform": "gpu", "compute_capability": capability})
+    monkeypatch.setattr(jax, "devices", lambda: [device])
+    assert backends.native_backend() == expected
+
+
+@pytest.mark.kernels
+def test_auto_checks_the_kernel_once_and_falls_back_with_a_warning(monkeypatch):
+    monkeypatch.setattr(backends, "native_backend", lambda: "tpu")
+    chosen = []
+    jax.jit(lambda: chosen.append(pallas_kernels.resolve_backend("auto", interpret=True)))()
+    with pytest.warns(RuntimeWarning, match="failed its check") as caught:  # A CPU cannot run it.
+        chosen += [pallas_kernels.resolve_backend("auto") for _ in range(2)]
+    assert (chosen, len(caught)) == (["tpu", "xla", "xla"], 1)
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])

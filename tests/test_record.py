@@ -155,6 +155,8 @@ def test_a_finished_trace_needs_no_weights():
         ("--nothinking --control_out=c.jsonl", "needs a run with thinking on"),
         ("--drafter=none", "without a drafter"),
         ("--dense --rule=block", "dense recording needs"),
+        ("--backend=tpu", "the tpu kernel cannot run on cpu"),
+        ("--backend=gpu --rule=block", "block rule has no gpu kernel"),
         ("--harness=mine", "Unknown command line flag"),
     ],
 )

@@ -13,6 +13,7 @@ from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName
 from meridian_jax.errors import InputError, check_int, naming
 from meridian_jax.prompts import Prompt, read_prompts
 from meridian_jax.scheduler.config import PolicyName
+from pallas_kernels import Backend
 
 
 def define(values: flags.FlagValues) -> None:
@@ -59,6 +60,7 @@ def define(values: flags.FlagValues) -> None:
     integer("depth", None, "The baseline depth. By default 7, or a measured one if there is one.")
     choice("rule", Options.rule, get_args(RuleName), "How drafts are verified when sampling.")
     boolean("strict", Options.strict, "Give every pass one shape: slower, but no near tie flips.")
+    choice("backend", Options.backend, get_args(Backend), "The implementation of verification.")
     boolean("json", False, "Print one JSON object a line, and all else on standard error.")
 
 

@@ -63,7 +63,7 @@ def _draw(state: State, keys: Array, logits: Array, index: Array) -> tuple[Array
     padding = (0, 0), (0, max(vocab - logits.shape[1], 0))
     logits = state.sampler(jnp.pad(logits[:, :vocab], padding, constant_values=-jnp.inf))
     if state.sampler.greedy:
-        return pallas_kernels.probe(logits).argmax, logits
+        return jnp.argmax(logits, axis=-1).astype(jnp.int32), logits
     return pallas_kernels.sample(logits, keys[jnp.arange(len(keys)), index]), logits
 
 

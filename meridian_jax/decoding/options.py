@@ -10,6 +10,7 @@ from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int
 from meridian_jax.scheduler import Policy, SpeculationConfig, load_config
 from meridian_jax.scheduler.config import MAX_DEPTH
+from pallas_kernels import Backend
 
 RuleName = Literal["coupled", "rejection", "block"]
 Marker: TypeAlias = str | Sequence[int]
@@ -33,6 +34,7 @@ class Options:
       batch_size: responses decoded together.
       rule: how drafts are verified when sampling.
       strict: give every pass one shape, so that rounding cannot depend on the drafter or policy.
+      backend: the implementation of verification: `auto`, `xla`, `tpu` or `gpu`.
       config: the scheduler's settings, or the path of a TOML file of them.
       policy: overrides the config's: `fixed`, `guarded`, or a `Policy` of your own.
       depth: overrides the config's baseline. 0 is plain decoding.
@@ -54,6 +56,7 @@ class Options:
     batch_size: int = 1
     rule: RuleName = "coupled"
     strict: bool = False
+    backend: Backend = "auto"
     config: SpeculationConfig | str | os.PathLike[str] | None = None
     policy: str | Policy | None = None
     depth: int | None = None
@@ -68,6 +71,7 @@ class Options:
         check_int("samples", self.samples, 1)
         check_int("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
         check_choice("rule", self.rule, get_args(RuleName))
+        check_choice("backend", self.backend, get_args(Backend))
         for name in ("logprobs", "strict", "chat"):
             check_bool(name, getattr(self, name))
         if self.thinking is not None:

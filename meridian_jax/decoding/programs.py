@@ -11,10 +11,10 @@ from meridian_jax.decoding import slots
 from meridian_jax.decoding.compiling import compile_with
 from meridian_jax.decoding.loop import loop
 from meridian_jax.decoding.prefill import Prefill
-from meridian_jax.decoding.sampling import Sampler
 from meridian_jax.decoding.state import Caches, Info, Plan, State, Weights
 from meridian_jax.decoding.step import step
 from meridian_jax.models.linear import pass_options
+from pallas_kernels import Sampler
 
 _LEAST_CAPACITY = 512
 _COMPILE_PRODUCTS = 4e12  # Multiplications that a CPU makes in a few times a step's compile time.

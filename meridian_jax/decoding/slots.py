@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from meridian_jax.decoding.sampling import Sampler
 from meridian_jax.decoding.state import Caches, Finish, Plan, Rows, State, Weights
 from meridian_jax.drafters import Block
+from pallas_kernels import Sampler
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from meridian_jax.decoding.sampling import Sampler
 from meridian_jax.drafters import Drafter
 from meridian_jax.models import LanguageModel
 from meridian_jax.scheduler import Policy, Router
 from meridian_jax.scheduler.phase import RouterState
-from pallas_kernels import Rule
+from pallas_kernels import Backend, Rule, Sampler
 
 
 class Weights(NamedTuple):
@@ -37,6 +36,8 @@ class Plan:
       stop_ids: tokens that end a response.
       strict_depth: if given, every pass of the target has room for exactly this many drafts.
       dense: draft as the policy says, but verify nothing, so that every position gets a proposal.
+      backend: the implementation of verification.
+      interpret: run its kernel in Pallas's interpreter, which is for tests.
     """
 
     vocab_size: int
@@ -46,6 +47,8 @@ class Plan:
     stop_ids: tuple[int, ...] = ()
     strict_depth: int | None = None
     dense: bool = False
+    backend: Backend = "auto"
+    interpret: bool = False
 
     def __post_init__(self) -> None:
         if self.strict_depth is not None and self.strict_depth < self.policy.max_depth:

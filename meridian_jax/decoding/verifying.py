@@ -9,7 +9,6 @@ from jax import Array
 import pallas_kernels
 from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.drafting import Drafts
-from meridian_jax.decoding.sampling import is_distribution
 from meridian_jax.decoding.state import State
 from meridian_jax.models import LanguageModel
 
@@ -57,24 +56,20 @@ def _verify_at(
     block = drafts.block[:, : depth + 1]
     states, cache = target(block, state.rows.length - 1, cache)
     raw = target.logits(states)
-    logits = state.sampler(raw)
-    accepted, token = pallas_kernels.verify(
-        logits,
+    found = pallas_kernels.verify(
+        raw,
         block[:, 1:],
         drafts.lengths,
         keys[:, : depth + 1],
         rule=state.rule,
+        sampler=state.sampler,
         draft_logits=None if drafts.logits is None else drafts.logits[:, :depth],
+        backend=state.plan.backend,
+        interpret=state.plan.interpret,
     )
-    tokens = jnp.roll(block, -1, axis=1).at[jnp.arange(len(block)), accepted].set(token)
-    chosen = jnp.take_along_axis(raw, tokens[..., None], axis=-1)[..., 0]
-    logprobs = chosen - pallas_kernels.probe(raw).logsumexp
-    if state.sampler.greedy:
-        entropy, support = jnp.zeros_like(logprobs), jnp.ones_like(tokens)
-    else:
-        entropy = pallas_kernels.probe(logits).entropy
-        support = (logits > -jnp.inf).sum(axis=-1, dtype=jnp.int32)
-    columns = tokens, logprobs, entropy, support, is_distribution(raw)
+    tokens = jnp.roll(block, -1, axis=1).at[jnp.arange(len(block)), found.accepted].set(found.token)
+    logprobs = jnp.take_along_axis(raw, tokens[..., None], axis=-1)[..., 0] - found.logsumexp
+    columns = tokens, logprobs, found.entropy, found.support, ~jnp.isnan(found.logsumexp)
     padding = (0, 0), (0, state.plan.deepest - depth)
     padded = (jnp.pad(column, padding) for column in columns)
-    return cache, Verified(drafts.lengths, accepted, *padded)
+    return cache, Verified(drafts.lengths, found.accepted, *padded)

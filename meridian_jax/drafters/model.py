@@ -83,7 +83,9 @@ class ModelDrafter:
             text.at[rows, known].set(token, mode="drop"),
             drafted + draws,
             logits.at[slot].set(drawn_from, mode="drop"),
-            confidence.at[slot].set(pallas_kernels.probe(raw).mode_mass, mode="drop"),
+            confidence.at[slot].set(
+                pallas_kernels.probe(raw, backend="xla").mode_mass, mode="drop"
+            ),
         )
 
 

@@ -153,7 +153,7 @@ class _Arm:
 
     def _settings(self) -> dict[str, Any]:
         plan, settings = self.job.plan, self.job.settings
-        for name in ("batch_size", "max_proposal_len", "prior"):
+        for name in ("backend", "batch_size", "max_proposal_len", "prior"):
             del settings[name]
         if not isinstance(plan.policy, Fixed):
             settings["scheduler"] = repr(plan.policy)

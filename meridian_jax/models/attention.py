@@ -36,12 +36,17 @@ def write(cache: LayerCache, keys: Array, values: Array, positions: Array) -> La
     # before it. Moved to the key, the NaN reaches exactly those that can see it.
     finite = jnp.isfinite(values)
     keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
-    rows = jnp.arange(len(positions))[:, None]
+    # Heads are indexed, not sliced, or a TPU copies the cache into another order and back.
+    where = (
+        jnp.arange(len(positions))[:, None, None],
+        jnp.arange(keys.shape[2]),
+        positions[..., None],
+    )
 
     def store(held: Array, new: Array) -> Array:
         if held.dtype == jnp.uint16:
             new = jax.lax.bitcast_convert_type(new.astype(jnp.bfloat16), jnp.uint16)
-        return held.at[rows, :, positions].set(new, mode="drop", unique_indices=True)
+        return held.at[where].set(new, mode="drop", unique_indices=True)
 
     return LayerCache(store(cache.keys, keys), store(cache.values, values))
 

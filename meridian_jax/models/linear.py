@@ -77,7 +77,9 @@ class Linear(nnx.Module):
         [weight], ids = self.pieces, jnp.clip(ids, 0, self.out_features - 1)
         if self.tiled:
             return weight[...][ids // _TILE, :, ids % _TILE].astype(jnp.float32)
-        # As bits, or XLA in JAX 0.10 widens the whole table before it reads a row.
+        if jax.default_backend() != "cpu":
+            return weight[...][ids].astype(jnp.float32)
+        # As bits, or XLA in JAX 0.10 widens the whole table first. A TPU would copy it to get them.
         table, ids = jax.lax.optimization_barrier((weight[...], ids))
         bits = jax.lax.bitcast_convert_type(table, f"uint{8 * self.dtype.itemsize}")
         return jax.lax.bitcast_convert_type(bits[ids], self.dtype).astype(jnp.float32)
