@@ -106,7 +106,7 @@ def report(
 
 def _read(path: _Path, header: Header | None, straddle: StraddlePolicy) -> Ledger:
     if has_header(path):
-        trace = read_trace(path)
+        trace = read_trace(path, dense=False)
     elif header is not None:
         trace = read_deepspec(path, header)
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import filelock
+import orjson
 
 from meridian_jax.errors import InputError, naming
 from meridian_jax.measuring import trace_format
@@ -51,8 +52,8 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
             if not (text := raw.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
             try:
-                fields = json.loads(text.decode())
-            except (ValueError, RecursionError) as error:
+                fields = orjson.loads(text)  # Three times as fast as `json` on lists of numbers.
+            except orjson.JSONDecodeError as error:
                 cut = text.startswith(b"{") and not (text.endswith(b"}") and raw.endswith(b"\n"))
                 if first or not cut or any(rest.strip() for rest in file):
                     raise InputError(f"{where}: not a line of JSON in UTF-8: {error}") from error
@@ -69,11 +70,14 @@ def has_header(path: str | os.PathLike[str]) -> bool:
     return "provenance" in _first(read_lines(path), path).fields
 
 
-def read_trace(path: str | os.PathLike[str]) -> Trace:
-    """Opens a trace that `record` wrote. Any fault is an InputError that names the line."""
+def read_trace(path: str | os.PathLike[str], *, dense: bool = True) -> Trace:
+    """Opens a trace that `record` wrote. Any fault is an InputError that names the line.
+
+    Without `dense`, the dense tables are skipped, which is faster.
+    """
     lines = read_lines(path)
     header = _header(_first(lines, path))
-    return Trace(header, (_record(line, header) for line in lines))
+    return Trace(header, (_record(line, header, dense) for line in lines))
 
 
 class TraceWriter:
@@ -131,7 +135,7 @@ class TraceWriter:
             return
         for index, line in enumerate(read_lines(self.path)):
             if index:
-                record = _record(line, self._header)
+                record = _record(line, self._header, dense=False)
                 self.done[record.id, record.sample] = Written(
                     record.domain, record.prompt_digest, record.finish_reason
                 )
@@ -160,6 +164,7 @@ def _header(line: Line) -> Header:
         return trace_format.header_from_json(line.fields)
 
 
-def _record(line: Line, header: Header) -> Record:
+def _record(line: Line, header: Header, dense: bool) -> Record:
+    fields = line.fields if dense else line.fields | {"dense": None}
     with naming(line.where):
-        return trace_format.record_from_json(line.fields, header.settings.get("depth"))
+        return trace_format.record_from_json(fields, header.settings.get("depth"))

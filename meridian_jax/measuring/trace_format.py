@@ -1,6 +1,5 @@
 """Headers and records as JSON objects, and back. docs/traces.md defines every field."""
 
-import json
 from typing import Any
 
 import numpy as np
@@ -50,8 +49,6 @@ def header_from_json(fields: Json) -> Header:
         raise InputError(f"format_version is {version!r}; this release reads {FORMAT_VERSION}")
     if not isinstance(settings := fields.get("settings", {}), dict):
         raise InputError(f"settings must be an object, not {settings!r:.80}")
-    with naming("settings"):
-        json.dumps(settings, allow_nan=False)
     if "depth" in settings:
         check_int("the depth in settings", settings["depth"], 0, MAX_TRACE_DEPTH)
     with naming("provenance"):
