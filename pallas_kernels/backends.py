@@ -61,10 +61,8 @@ def _agrees_with_reference(backend: Resolved, interpret: bool) -> bool:
 def _check(run: Runner) -> None:
     """Raises unless a small case of each kind of fold gives the reference's results."""
     logits, q_logits = 3 * np.random.default_rng(0).standard_normal((2, 2, 3, 1100), np.float32)
-    keys, lengths = (
-        jax.random.split(jax.random.key(0, impl="threefry2x32"), (2, 3)),
-        np.int32([2, 1]),
-    )
+    keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), (2, 3))
+    lengths = np.array([2, 1], np.int32)
     sampler = Sampler(np.float32(0.7), None, np.float32(0.9))
     for rule in ("coupled", "rejection"):
         arguments = logits, logits[:, :2].argmax(-1).astype(np.int32), lengths, keys

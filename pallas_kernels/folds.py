@@ -24,7 +24,7 @@ class Fold(NamedTuple):
         float32 piece of each matrix, with -inf for an id that is not this lane's to read.
     """
 
-    start: Sequence[np.generic]
+    start: Sequence[np.number]
     step: Callable[[Lanes, Array, Lanes, Lanes], Lanes]
 
 

@@ -46,7 +46,9 @@ def words(keys: Array) -> tuple[Array, Array]:
 
 def gumbel(key: Sequence[Array], ids: Array) -> Array:
     """The noise that `sample` gives the tokens `ids`, in operations that a kernel has."""
-    fraction = jax.lax.shift_right_logical(_threefry(*key, ids), np.int32(9)).astype(jnp.float32)
+    fraction = jax.lax.shift_right_logical(_threefry(key[0], key[1], ids), np.int32(9)).astype(
+        jnp.float32
+    )
     return -jnp.log(-jnp.log(jnp.maximum(fraction * 2.0**-23, np.finfo(np.float32).tiny)))
 
 

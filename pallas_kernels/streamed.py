@@ -95,7 +95,7 @@ def _filtered(run: Runner, logits: Array, peak: Array, sampler: Sampler) -> _Fil
     if sampler.top_k is not None:
         p = p._replace(floor=_threshold(run, logits, p, jnp.float32(sampler.top_k), by_mass=False))
     if sampler.top_p is not None:
-        needed = sampler.top_p * _summary(run, logits, p)[0]
+        needed = _summary(run, logits, p)[0] * sampler.top_p
         p = p._replace(floor=_threshold(run, logits, p, needed, by_mass=True))
     return p
 
@@ -164,10 +164,11 @@ def _reject(
     (batch, depth), each = drafts.shape, jnp.arange(len(drafts))
     proposed = jnp.pad(drafts, ((0, 0), (0, 1))).ravel()
     ratio = (jnp.exp(p.log_weight(_at(logits, proposed))) / total).reshape(batch, -1)[:, :-1]
-    if sampled := q_logits is not None and depth > 0:
-        q_logits = jnp.reshape(q_logits, (batch * depth, -1))
-        q_normaliser = probe(run, q_logits, jnp.float32(1)).logsumexp
-        q_draft = jnp.exp(_at(q_logits, drafts.ravel()) - q_normaliser).reshape(batch, depth)
+    sampled = q_logits is not None and depth > 0
+    if q_logits is not None and sampled:
+        q_flat = q_logits.reshape(batch * depth, -1)
+        q_normaliser = probe(run, q_flat, jnp.float32(1)).logsumexp
+        q_draft = jnp.exp(_at(q_flat, drafts.ravel()) - q_normaliser).reshape(batch, depth)
         ratio = jnp.where(q_draft > 0, ratio / q_draft, 0)
     keep = jnp.where(jnp.arange(depth) < lengths[:, None], ratio, 0)
     accepted = reference.count_accepted(noise.coins(keys[:, :-1]), keep, "rejection")
@@ -185,7 +186,7 @@ def _reject(
     matrices, rows, of_q = [logits], [row], jnp.where(rejected, proposed[row], -1)
     if sampled:
         q_row = each * depth + jnp.minimum(accepted, depth - 1)
-        matrices, rows = [logits, q_logits], [row, q_row]
+        matrices, rows = [logits, q_flat], [row, q_row]
         of_q = jnp.where(rejected, q_normaliser[q_row], jnp.inf)
     words = noise.words(noise.resampling_keys(keys[each, accepted]))
     scalars = *(field[row] for field in (*p, total)), *words, of_q

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from scipy import stats
 
-from meridian_jax import load_config
+from meridian_jax import InputError, load_config
 from meridian_jax.cli.main import main
-from meridian_jax.measuring import Header, Report, report
+from meridian_jax.measuring import Header, Report, read_trace, report
 from tests.simulated import SYNTHETIC, ledger, line, responses, write
 from tests.toys import DATA, MADE_UP_ORIGIN
 
@@ -202,11 +202,11 @@ def test_bad_arguments(refusal, arguments, message):
         ({"proposal_lengths": [6.5]}, "whole numbers"),
         ({"proposal_lengths": ["7"]}, "numbers from 0"),
         ({"proposal_lengths": [10**30]}, "numbers from 0"),
-        ({"entropy": [0, float("nan"), 0]}, "entropy must hold"),
+        ({"entropy": [0, float("nan"), 0]}, "not a line of JSON"),
+        ({"entropy": [0, -1, 0]}, "entropy must hold"),
         ({"confidences": [[1.5]]}, "from 0 to 1"),
         ({"confidences": [0.5]}, "from 0 to 1"),
         ({"think_span": [2, 1]}, "before its start"),
-        ({"dense": {"offered": [0, 1, 1], "matched": [0, 2, 0]}}, "more drafts match"),
     ],
 )
 def test_a_bad_line_is_named(refusal, change, message):
@@ -214,6 +214,12 @@ def test_a_bad_line_is_named(refusal, change, message):
     error = refusal(write(Path("t.jsonl"), [good, good | change]))
     assert "t.jsonl, line 3: " in error
     assert message in error
+
+
+def test_an_impossible_dense_table_is_named():
+    bad = line(["think"], [7], [1], dense={"offered": [0, 1, 1], "matched": [0, 2, 0]})
+    with pytest.raises(InputError, match="line 2: dense: more drafts match"):
+        list(read_trace(write(Path("t.jsonl"), [bad])).records)
 
 
 def test_a_later_format_is_refused(refusal):
