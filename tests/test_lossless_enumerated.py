@@ -112,7 +112,7 @@ def test_coupled_commits_the_targets_own_sample_whatever_is_drafted(rule, seed):
     lengths, drafts = cases[:, 0], cases[:, 1:]
     logits = jnp.log(P[np.pad(drafts, ((0, 0), (1, 0)))])
     all_keys = jnp.broadcast_to(keys, (len(cases), K + 1))
-    accepted, tokens = jax.device_get(
+    accepted, tokens, *_ = jax.device_get(
         pallas_kernels.verify(logits, drafts, lengths, all_keys, rule=rule)
     )
     for draft, length, n, token in zip(drafts, lengths, accepted, tokens, strict=True):
