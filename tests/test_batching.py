@@ -15,6 +15,7 @@ from meridian_jax.scheduler import Fixed
 from tests.toys import THINKER, VOCAB, Markov, request, run
 
 
+@pytest.mark.slow
 def test_a_draining_batch_halves_and_keeps_each_rows_cycles(monkeypatch):
     table = np.random.default_rng(0).normal(size=(VOCAB, VOCAB)).astype(np.float32)
     arguments = Weights(Markov(3 * table), NgramDrafter()), Plan(vocab_size=VOCAB, policy=Fixed(1))

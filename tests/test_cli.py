@@ -129,6 +129,7 @@ def test_help_lists_a_commands_own_flags(capsys):
     assert "--samples" not in out
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_its_programs_on_disk(tmp_path):
     command = [
         sys.executable,

@@ -1,6 +1,7 @@
 """Under `coupled`, a seed and an id decide the text, and nothing else does."""
 
 import numpy as np
+import pytest
 
 from meridian_jax import Decoder, Prompt
 from tests.toys import RECORDED, THINKER
@@ -36,6 +37,7 @@ def test_in_float32_for_every_drafter_policy_and_batch_size(first_layers):
         assert drafts_stood_and_fell(found)
 
 
+@pytest.mark.slow
 def test_in_bfloat16_under_strict_to_the_last_bit(first_layers):
     strict = {"dtype": "bfloat16", "strict": True, "batch_size": 2}
     plain = decode("none", **strict)

@@ -174,7 +174,7 @@ def test_two_processes_cannot_record_to_one_trace(capsys):
     assert "another process" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("drafter", ["ngram", "model"])
+@pytest.mark.parametrize("drafter", ["ngram", pytest.param("model", marks=pytest.mark.slow)])
 def test_walking_the_dense_table_gives_exactly_the_cycles_of_a_live_run(
     drafter, first_layers, tmp_path
 ):
@@ -219,6 +219,7 @@ def test_a_prompt_may_not_change_its_domain(capsys):
     assert "in the domain 'mugs'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_rule_whose_text_depends_on_the_schedule_is_recorded_live(tmp_path):
     decoder, path = Decoder(THINKER, "ngram", dtype="float32"), tmp_path / "t.jsonl"
     record(decoder, QUESTIONS["cups"][:2], path, rule="rejection", policy="guarded", depth=1)
@@ -233,14 +234,15 @@ def test_a_rule_whose_text_depends_on_the_schedule_is_recorded_live(tmp_path):
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prompts = [
-        Prompt(f"What is {n} plus 2 {kind}?", domain=kind)
+        Prompt(f"What is {n} plus {m} {kind}?", domain=kind)
         for kind in ("cups", "birds")
         for n in range(1, 10)
+        for m in (2, 5, 8)
     ]
     names = {"target": THINKER, "prompts": prompts}
     exec(examples("docs/study.md"), names)
     assert names["config"].acceptance_prior.domains == tuple(names["verdicts"]) == ("birds", "cups")
-    assert "insufficient_data" not in names["verdicts"].values()
+    assert [domain.gap.responses for domain in names["found"].domains.values()] == [27, 27]
 
 
 def test_the_starter_prompts_are_in_three_domains():
