@@ -17,6 +17,10 @@ class Synthetic:
     kind: ClassVar[str] = "synthetic"
     label: str
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.label, str) or not self.label.strip():
+            raise ValueError(f"label must be a non-empty str, not {self.label!r}")
+
 
 @dataclasses.dataclass(frozen=True)
 class Measured:

@@ -1,6 +1,8 @@
 import itertools
 
-from meridian_jax.measuring import report
+import pytest
+
+from meridian_jax.measuring import read_trace, report
 from tests.toys import ROOT, THINKER, examples
 
 
@@ -29,3 +31,13 @@ def test_the_example_of_deepspecs_lines_is_read(tmp_path):
     (tmp_path / "origin.toml").write_text(examples("docs/traces.md", "toml"))
     sums = report(tmp_path / "sums.jsonl", provenance=tmp_path / "origin.toml").domains["sums"]
     assert (sums.think.mean_accepted_length, sums.output.mean_accepted_length) == (3, 1.5)
+
+
+@pytest.mark.parametrize(("name", "thinking"), [("thinking", True), ("control", False)])
+def test_the_first_studys_traces_open_and_hold_no_text(name, thinking):
+    path = ROOT / f"studies/smollm3_ngram/{name}.jsonl"
+    header, records = read_trace(path)
+    assert (header.thinking_mode, header.settings["store_text"]) == (thinking, False)
+    pairs = [(r.committed.tolist(), r.at_depth(7).committed.tolist()) for r in records]
+    assert len(pairs) == len(path.read_text().splitlines()) - 1 > 0
+    assert all(stored == walked for stored, walked in pairs)
