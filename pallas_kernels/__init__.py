@@ -4,6 +4,7 @@ from pallas_kernels.backends import Backend, resolve_backend
 from pallas_kernels.noise import sample
 from pallas_kernels.ops import probe, verify
 from pallas_kernels.sampler import Sampler
+from pallas_kernels.shards import Vocabulary
 from pallas_kernels.types import Probe, Rule, Verdict
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Rule",
     "Sampler",
     "Verdict",
+    "Vocabulary",
     "probe",
     "resolve_backend",
     "sample",

@@ -12,6 +12,7 @@ import numpy as np
 from pallas_kernels import reference, streamed
 from pallas_kernels.folds import Runner
 from pallas_kernels.sampler import Sampler
+from pallas_kernels.shards import Vocabulary
 
 Backend = Literal["auto", "xla", "tpu", "gpu"]
 Resolved = Literal["xla", "tpu", "gpu"]
@@ -60,14 +61,15 @@ def _agrees_with_reference(backend: Resolved, interpret: bool) -> bool:
 
 def _check(run: Runner) -> None:
     """Raises unless a small case of each kind of fold gives the reference's results."""
-    logits, q_logits = 3 * np.random.default_rng(0).standard_normal((2, 2, 3, 1100), np.float32)
+    shape = 2, 2, 3, 32_100  # Wide enough for a shortlist, and not a whole number of blocks.
+    logits, q_logits = 3 * np.random.default_rng(0).standard_normal(shape, np.float32)
     keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), (2, 3))
     lengths = np.array([2, 1], np.int32)
-    sampler = Sampler(np.float32(0.7), None, np.float32(0.9))
+    sampler = Sampler(np.float32(0.7), np.float32(40), np.float32(0.9))
     for rule in ("coupled", "rejection"):
         arguments = logits, logits[:, :2].argmax(-1).astype(np.int32), lengths, keys
         ours, theirs = (
             jax.jit(verify, static_argnums=4)(*arguments, rule, sampler, q_logits[:, :2])
-            for verify in (functools.partial(streamed.verify, run), reference.verify)
+            for verify in (functools.partial(streamed.verify, run, Vocabulary()), reference.verify)
         )
         jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-3), ours, theirs)

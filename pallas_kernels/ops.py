@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from pallas_kernels import reference, streamed
 from pallas_kernels.backends import Backend, resolve_backend, runner
 from pallas_kernels.sampler import Sampler
+from pallas_kernels.shards import Vocabulary
 from pallas_kernels.types import Probe, Rule, Verdict
 
 
@@ -22,6 +23,7 @@ def probe(
     ids: Sequence[int] | None = None,
     backend: Backend = "auto",
     interpret: bool = False,
+    axis_name: str | None = None,
 ) -> Probe:
     """Returns the entropy, mode mass, argmax and logsumexp of each row of `logits` [..., V].
 
@@ -31,22 +33,26 @@ def probe(
       ids: tokens whose probability together to give as `mass`, such as the end of thinking.
       backend: which implementation to run.
       interpret: run a Pallas kernel in its interpreter. It has no effect on `xla`.
+      axis_name: under `jax.shard_map`, the mesh axis over which V is split.
     """
     logits, temperature = jnp.asarray(logits), jnp.float32(temperature)
-    *shape, vocab = logits.shape
+    (*shape, width), vocabulary = logits.shape, Vocabulary(axis_name)
+    vocab = width * vocabulary.shares
     if ids is not None and not all(0 <= token < vocab for token in ids):
         raise ValueError(f"ids must lie from 0 to {vocab - 1}, not {ids}")
     backend = resolve_backend(backend, interpret=interpret)
-    if backend == "xla" or not logits.size:
+    if (backend == "xla" and axis_name is None) or not logits.size:
         found = reference.probe(logits, temperature)
     else:
-        found = streamed.probe(runner(backend, interpret), logits.reshape(-1, vocab), temperature)
+        run = vocabulary.numbered(runner(backend, interpret))
+        found = streamed.probe(run, vocabulary, logits.reshape(-1, width), temperature)
         found = jax.tree.map(lambda field: field.reshape(shape), found)
     if ids is None:
         return found
-    peak = jnp.take_along_axis(logits, found.argmax[..., None], axis=-1).astype(jnp.float32)
-    weights = jnp.exp((logits[..., jnp.array(sorted({*ids}), jnp.int32)] - peak) / temperature)
-    return found._replace(mass=found.mode_mass * weights.sum(axis=-1))
+    peak = vocabulary.take(logits, found.argmax)
+    chosen = (vocabulary.take(logits, jnp.full(shape, token)) for token in sorted({*ids}))
+    weight = sum(jnp.exp((logit - peak) / temperature) for logit in chosen)
+    return found._replace(mass=found.mode_mass * weight)
 
 
 def verify(
@@ -60,6 +66,7 @@ def verify(
     draft_logits: Array | None = None,
     backend: Backend = "auto",
     interpret: bool = False,
+    axis_name: str | None = None,
 ) -> Verdict:
     """Decides how many drafts each row accepts, and draws the token that follows them.
 
@@ -75,6 +82,7 @@ def verify(
         drafts are deterministic. Only `rejection` and `block` read them.
       backend: which implementation to run. `block` has no kernel: only `xla` and `auto` take it.
       interpret: run a Pallas kernel in its interpreter. It has no effect on `xla`.
+      axis_name: under `jax.shard_map`, the mesh axis over which V is split, in both sets of logits.
     """
     if rule not in get_args(Rule):
         raise ValueError(f"rule must be one of {get_args(Rule)}, not {rule!r}")
@@ -87,7 +95,10 @@ def verify(
     chex.assert_shape(keys, (batch, width))
     if draft_logits is not None:
         chex.assert_shape(draft_logits, (batch, width - 1, vocab))
-    arguments = logits, drafts, lengths, keys, rule, sampler or Sampler(None, None, None)
-    if backend == "xla" or rule == "block":
-        return reference.verify(*arguments, draft_logits)
-    return streamed.verify(runner(backend, interpret), *arguments, draft_logits)
+    arguments = drafts, lengths, keys, rule, sampler or Sampler(None, None, None)
+    vocabulary = Vocabulary(axis_name)
+    if (backend == "xla" and axis_name is None) or rule == "block":
+        p, q = jax.tree.map(vocabulary.gather, (logits, draft_logits))
+        return reference.verify(p, *arguments, q)
+    run = vocabulary.numbered(runner(backend, interpret))
+    return streamed.verify(run, vocabulary, logits, *arguments, draft_logits)

@@ -12,6 +12,7 @@ from tests.toys import THINKER
 
 # Compiling is most of the suite's time. Commands run in a subprocess are still fully optimised.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_num_cpu_devices", 4)  # For meshes. All else runs on the first.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 

@@ -1,8 +1,12 @@
-"""What can be checked of a TPU or GPU without one, at Qwen3-4B's widths."""
+"""What can be checked of a TPU or GPU without one, at Qwen3-4B's widths.
+
+Two layers stand for its 36, unless MERIDIAN_TEST_ALL_LAYERS is set.
+"""
 
 import dataclasses
 import functools
 import math
+import os
 
 import jax
 import jax.numpy as jnp
@@ -11,36 +15,33 @@ import pytest
 from jax.experimental import topologies
 
 import pallas_kernels
-from meridian_jax.decoding import Plan, Sampling, Weights, empty_state, step
+from meridian_jax.decoding import Plan, Weights, empty_state, sharding, step
 from meridian_jax.drafters import NgramDrafter
-from meridian_jax.models import Checkpoint
+from meridian_jax.measuring.device_bench import QWEN3_4B, QWEN3_SAMPLING
+from meridian_jax.mesh import make_mesh
 from meridian_jax.models.transformer import Tensors, Transformer, tensor_shapes
 from meridian_jax.scheduler import Fixed
-from tests.toys import THINKER
 
-VOCAB, DEPTH, LAYERS = 151_936, 7, 2  # Qwen3-4B has 36 such layers.
-SAMPLER = Sampling(0.6, 20, 0.95).sampler()
+FULL = bool(os.environ.get("MERIDIAN_TEST_ALL_LAYERS"))
+VOCAB, DEPTH, LAYERS = QWEN3_4B.vocab_size, 7, QWEN3_4B.num_layers if FULL else 2
+SAMPLER = QWEN3_SAMPLING.sampler()
 Shape = jax.ShapeDtypeStruct
 
 
-def step_arguments(backend, batch, monkeypatch):
+def step_arguments(backend, batch, monkeypatch, mesh=None):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)  # The model chooses layouts by it.
-    config = dataclasses.replace(
-        Checkpoint.open(THINKER).config,
-        vocab_size=VOCAB,
-        hidden_size=2560,
-        intermediate_size=9728,
-        num_heads=32,
-        num_kv_heads=8,
-        head_dim=128,
-        rotary_layers=(True,) * LAYERS,
-    )
-    shapes, zero = tensor_shapes(config), np.zeros((), jnp.bfloat16)
+    config = dataclasses.replace(QWEN3_4B, rotary_layers=(True,) * LAYERS)
+    shares = mesh.shape["model"] if mesh else 1
+    shapes, zero = tensor_shapes(config.share(shares)), np.zeros((), jnp.bfloat16)
     tensors = Tensors(lambda name: np.broadcast_to(zero, shapes[name]), jnp.bfloat16)
-    weights = Weights(jax.eval_shape(lambda: Transformer(config, tensors)), NgramDrafter())
-    strict = DEPTH if batch > 1 else None  # A wide pass is slow to compile, so one and not four.
-    plan = Plan(vocab_size=VOCAB, policy=Fixed(DEPTH), backend=backend, strict_depth=strict)
-    return weights, jax.eval_shape(lambda w: empty_state(w, plan, SAMPLER, batch, 2048), weights)
+    own = jax.eval_shape(lambda: Transformer(config, tensors, shares=shares))
+    target = jax.tree.map(lambda x: Shape((shares * len(x), *x.shape[1:]), x.dtype), own)
+    weights = Weights(target, NgramDrafter())
+    strict = DEPTH if batch > 1 and not FULL else None  # One wide pass to compile, and not four.
+    plan = Plan(
+        vocab_size=VOCAB, policy=Fixed(DEPTH), backend=backend, strict_depth=strict, mesh=mesh
+    )
+    return weights, jax.eval_shape(lambda w: empty_state(w, plan, SAMPLER, batch, 1024), weights)
 
 
 def kernels(backend, batch):
@@ -61,40 +62,57 @@ def kernels(backend, batch):
         yield functools.partial(verify, rule), (*logits, *rest, keys)
 
 
-def compiled_for(chip, function, arguments, **options):
-    devices = topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices[:1]
-    sharding = jax.NamedSharding(jax.sharding.Mesh(devices, "chip"), jax.P())
-    placed = jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=sharding), arguments)
+def tpu_mesh(chip, shape=(1, 1)):
+    devices = topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices[: math.prod(shape)]
+    return make_mesh(jax.sharding.Mesh(np.reshape(devices, shape), ("data", "model")))
+
+
+def compiled_for(mesh, function, arguments, specs=None, **options):
+    def place(spec, tree):
+        sharding = jax.NamedSharding(mesh, spec)
+        return jax.tree.map(lambda x: Shape(x.shape, x.dtype, sharding=sharding), tree)
+
+    placed = jax.tree.map(place, specs or jax.P(), arguments)
     compiled = jax.jit(function, **options).lower(*placed).compile()
     assert "tpu_custom_call" in compiled.as_text()
-    return compiled.memory_analysis()
+    return compiled
 
 
 @pytest.mark.libtpu
 @pytest.mark.parametrize(("chip", "batch"), [("v5e", 1), ("v5e", 64), ("v6e", 1), ("v6e", 64)])
 def test_the_tpu_compiler_takes_the_kernels_and_they_write_nothing_large(chip, batch):
     for function, arguments in kernels("tpu", batch):
-        memory = compiled_for(chip, function, arguments)
+        memory = compiled_for(tpu_mesh(chip), function, arguments).memory_analysis()
         assert memory.temp_size_in_bytes < batch * VOCAB * 4
 
 
 @pytest.mark.libtpu
-@pytest.mark.parametrize(("chip", "batch"), [("v5e", 1), ("v6e", 64)])
-def test_the_tpu_compiler_takes_the_step_and_updates_the_cache_in_place(chip, batch, monkeypatch):
-    weights, state = step_arguments("tpu", batch, monkeypatch)
-    memory = compiled_for(chip, step, (weights, state), donate_argnums=1)
+@pytest.mark.parametrize(
+    ("chip", "batch", "shape"),
+    [
+        *((chip, batch, (1, 1)) for chip in ("v5e", "v6e") for batch in (1, 64)),
+        *((chip, 64, (2, 2)) for chip in ("v5e", "v6e")),
+    ],
+)
+def test_the_tpu_compiler_takes_the_step_and_updates_the_cache_in_place(
+    chip, batch, shape, monkeypatch
+):
+    mesh = tpu_mesh(chip, shape)
+    weights, state = step_arguments("tpu", batch, monkeypatch, mesh if mesh.size > 1 else None)
+    specs = sharding.of_weights(mesh), sharding.of_state(state.plan)
+    compiled = compiled_for(mesh, step, (weights, state), specs, donate_argnums=1)
+    memory = compiled.memory_analysis()
     cache = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(state.caches))
-    assert memory.alias_size_in_bytes >= cache
+    assert memory.alias_size_in_bytes >= cache / mesh.size
     logits = batch * (DEPTH + 1) * VOCAB * 4
-    assert memory.temp_size_in_bytes < logits + cache / (2 * LAYERS)
+    assert memory.temp_size_in_bytes < (logits + cache / min(LAYERS * 2, 8)) / mesh.size
+    assert ("all-reduce" in compiled.as_text()) == (mesh.size > 1)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("batch", [1, 64])
-def test_the_kernels_and_the_step_lower_for_cuda(batch, monkeypatch):
-    for function, arguments in [
-        *kernels("gpu", batch),
-        (step, step_arguments("gpu", batch, monkeypatch)),
-    ]:
+@pytest.mark.parametrize(("batch", "shape"), [(1, None), (64, None), (64, (2, 2))])
+def test_the_kernels_and_the_step_lower_for_cuda(batch, shape, monkeypatch):
+    whole = step, step_arguments("gpu", batch, monkeypatch, shape and make_mesh(shape))
+    for function, arguments in [whole] if shape else [*kernels("gpu", batch), whole]:
         lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
         assert "custom_call @mosaic_gpu" in lowered.as_text()

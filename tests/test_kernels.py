@@ -10,13 +10,35 @@ from scipy import special, stats
 
 import pallas_kernels
 from meridian_jax.decoding import Plan, Sampling, Weights
+from meridian_jax.decoding.sharding import on_each_device
 from meridian_jax.drafters import ModelDrafter
+from meridian_jax.mesh import make_mesh
 from meridian_jax.scheduler import Fixed
-from pallas_kernels import backends, noise, reference
+from pallas_kernels import backends, filters, noise, reference
 from tests.toys import VOCAB, Markov, column, request, run
 
 KERNELS = [pytest.param(name, marks=pytest.mark.kernels) for name in ("tpu", "gpu")]
 BACKENDS = ["xla", *KERNELS]
+SUITE = [*BACKENDS, pytest.param("xla/4", marks=pytest.mark.slow)]
+
+
+def compiled(operation, backend, **options):
+    """`backend/N` splits the vocabulary over N devices, with -inf to make it divide."""
+    name, _, shares = backend.partition("/")
+    run = functools.partial(operation, backend=name, interpret=True, **options)
+    if not shares:
+        return jax.jit(run)
+
+    def on_device(logits, *rest, draft_logits=None, **keywords):
+        width = -(-logits.shape[-1] // int(shares))
+        fit = functools.partial(pallas_kernels.Vocabulary("model").fit, width=width)
+        if draft_logits is not None:
+            keywords["draft_logits"] = fit(draft_logits)
+        return run(fit(logits), *rest, axis_name="model", **keywords)
+
+    mesh = make_mesh((1, int(shares)))
+    split = on_each_device(mesh, lambda a, k: on_device(*a, **k), (jax.P(), jax.P()), jax.P())
+    return jax.jit(lambda *arguments, **keywords: split(arguments, keywords))
 
 
 def hard_rows(vocab, count):
@@ -29,7 +51,7 @@ def hard_rows(vocab, count):
     return logits
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SUITE)
 @pytest.mark.parametrize(
     ("vocab", "rows", "dtype"),
     [
@@ -44,8 +66,7 @@ def hard_rows(vocab, count):
 )
 def test_probe_matches_scipy_in_float64(backend, vocab, rows, dtype):
     logits = hard_rows(vocab, rows).astype(jnp.dtype(dtype))
-    options = {"temperature": 0.75, "ids": [1, vocab - 1], "backend": backend, "interpret": True}
-    found = jax.jit(functools.partial(pallas_kernels.probe, **options))(logits)
+    found = compiled(pallas_kernels.probe, backend, temperature=0.75, ids=[1, vocab - 1])(logits)
     exact = logits.astype(np.float64) / 0.75
     p = special.softmax(exact, axis=-1)
     np.testing.assert_allclose(found.entropy, stats.entropy(p, axis=-1), atol=1e-4)
@@ -55,12 +76,10 @@ def test_probe_matches_scipy_in_float64(backend, vocab, rows, dtype):
     np.testing.assert_array_equal(found.argmax, exact.argmax(axis=-1))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SUITE)
 def test_probe_of_no_distribution_is_nan(backend):
     logits = np.float32([[0, np.nan], [-np.inf, -np.inf], [0, np.inf]])
-    found = jax.jit(functools.partial(pallas_kernels.probe, backend=backend, interpret=True))(
-        logits
-    )
+    found = compiled(pallas_kernels.probe, backend)(logits)
     assert np.isnan([found.entropy, found.mode_mass, found.logsumexp]).all()
 
 
@@ -83,7 +102,7 @@ def filtered(logits, sampling):
     return special.softmax(z, axis=-1), (z > -np.inf).sum(axis=-1)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", SUITE)
 @pytest.mark.parametrize(
     ("rule", "vocab", "batch", "sampling", "dtype", "sampled"),
     [
@@ -118,8 +137,7 @@ def test_verify_matches_a_float64_loop_on_the_same_keys(
         else drafts[..., None] == np.arange(vocab)
     )
 
-    options = {"rule": rule, "backend": backend, "interpret": True}
-    found = jax.jit(functools.partial(pallas_kernels.verify, **options))(
+    found = compiled(pallas_kernels.verify, backend, rule=rule)(
         logits,
         drafts,
         lengths,
@@ -150,6 +168,47 @@ def test_verify_matches_a_float64_loop_on_the_same_keys(
     )
     np.testing.assert_array_equal(found.support, support)
     np.testing.assert_allclose(found.logsumexp, special.logsumexp(exact, axis=-1), 1e-5, 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "rule"), [("xla/4", "block"), ("tpu/2", "rejection"), ("gpu/2", "coupled")]
+)
+def test_a_split_vocabulary_changes_no_verdict(backend, rule):
+    logits = np.float32(3 * np.random.default_rng(0).normal(size=(4, 2, 3301)))
+    keys, q = jax.random.split(jax.random.key(0), (4, 2)), logits[:, :1] / 2
+    arguments = logits, np.int32(logits[:, :1].argmax(axis=-1)), np.int32([1, 1, 0, 1]), keys
+    keywords = {"sampler": Sampling(0.8, 9 * (backend != "gpu/2")).sampler(), "draft_logits": q}
+    ours, theirs = (
+        compiled(pallas_kernels.verify, name, rule=rule)(*arguments, **keywords)
+        for name in (backend, "xla")
+    )
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), ours, theirs)
+
+
+def test_filters_search_the_whole_row_only_if_a_lane_overflows_its_shortlist():
+    passes, sampling = [], Sampling(1.0, 12, 0.9)
+
+    def sixteen_lanes(fold, matrices, scalars):
+        jax.debug.callback(lambda _: passes.append(1), scalars[-1])
+        [logits], given = matrices, tuple(scalar[:, None] for scalar in scalars)
+        start = tuple(jnp.full((len(logits), 16), value) for value in fold.start)
+        pieces = logits.reshape(len(logits), -1, 16).swapaxes(0, 1)
+        return jax.lax.scan(lambda r, x: (fold.step(r, None, (x,), given), 0), start, pieces)[0]
+
+    @jax.jit
+    def kept(logits):
+        whole = pallas_kernels.Vocabulary()
+        p = filters.apply(sixteen_lanes, whole, logits, logits.max(axis=1), sampling.sampler())
+        return logits >= p.floor[:, None]
+
+    spread = np.float32(np.random.default_rng(0).normal(size=(3, 320)))
+    crowded = spread + np.float32(9 * (np.arange(320) % 16 == 5))
+    for logits, expected in ((spread, 2), (crowded, 34)):
+        passes.clear()
+        np.testing.assert_array_equal(kept(logits), filtered(logits, sampling)[0] > 0)
+        jax.effects_barrier()
+        assert len(passes) == expected
 
 
 @pytest.mark.parametrize("backend", KERNELS)

@@ -1,6 +1,7 @@
 """Time each policy against plain decoding, taking turns a cycle at a time.
 
 Example: meridian bench --prompts=gsm8k.jsonl,mbpp.jsonl --rows=2 --max_new_tokens=128
+Or time the device, with nothing to download: meridian bench --kernels --steps
 """
 
 import functools
@@ -10,37 +11,72 @@ from typing import Any, get_args
 import tqdm
 from absl import flags
 
-from meridian_jax.cli import decoding_flags
+from meridian_jax.cli import decoding_flags, device_flags
 from meridian_jax.errors import InputError, naming
-from meridian_jax.measuring import bench
+from meridian_jax.measuring import bench, bench_kernels, bench_steps
 from meridian_jax.scheduler.config import PolicyName
+
+running = device_flags.hosts
+
+_DEVICE_FLAGS = "kernels", "steps", "batch_sizes", "repeats", "backend", "json"
+_progress = functools.partial(tqdm.tqdm, unit="trial", leave=False, disable=None)
 
 
 def define_flags(values: flags.FlagValues) -> None:
     """Adds this command's flags."""
     decoding_flags.define(values)
+    device_flags.define_hosts(values)
     values.set_default("max_new_tokens", 128)
     values["policy"].help = f"<{'|'.join(get_args(PolicyName))}>: Time this policy alone."
     where: dict[str, Any] = {"flag_values": values, "module_name": "Timing"}
     flags.DEFINE_list("depths", [], "Time each policy at each of these baselines.", **where)
-    flags.DEFINE_integer("repeats", 2, "Times to decode each prompt; intervals need two.", **where)
+    about = "Times to decode each prompt (2), or to time a kernel or step (5). Intervals need two."
+    flags.DEFINE_integer("repeats", None, about, **where)
     flags.DEFINE_bool("rounding", True, "Compare block passes with one-token passes.", **where)
+    flags.DEFINE_bool("kernels", False, "Time the kernels on random logits instead.", **where)
+    flags.DEFINE_bool("steps", False, "Time the step at Qwen3-4B's shapes instead.", **where)
+    about = "For --kernels (1,64) and --steps (one request a group of devices)."
+    flags.DEFINE_list("batch_sizes", None, about, **where)
 
 
 def run(values: flags.FlagValues) -> int:
     """Prints the table, or one JSON object."""
+    if values.kernels or values.steps:
+        return _time_device(values)
+    if values.batch_sizes is not None:
+        raise InputError("--batch_sizes goes with --kernels or --steps; prompts take --batch_size")
     options, prompts = decoding_flags.options(values), decoding_flags.prompts(values)
     modes = _modes(values)
     report = bench(
         decoding_flags.decoder(values),
         prompts,
         modes,
-        repeats=values.repeats,
+        repeats=2 if values.repeats is None else values.repeats,
         rounding=values.rounding,
-        progress=functools.partial(tqdm.tqdm, unit="trial", leave=False, disable=None),
+        progress=_progress,
         **options,
     )
     print(json.dumps(report.to_json()) if values.json else report)
+    return 0
+
+
+def _time_device(values: flags.FlagValues) -> int:
+    allowed = {*_DEVICE_FLAGS, *["mesh"] * values.steps}
+    if unused := [name for name in values if values[name].present and name not in allowed]:
+        raise InputError(f"--{unused[0]} has no effect on timings of random data")
+    mesh = device_flags.mesh(values)
+    keywords: dict[str, Any] = {"backend": values.backend, "progress": _progress}
+    if values.repeats is not None:
+        keywords["repeats"] = values.repeats
+    if values.batch_sizes is not None:
+        with naming("--batch_sizes"):
+            keywords["batch_sizes"] = [int(size) for size in values.batch_sizes]
+    timers = [bench_kernels] * values.kernels + [
+        functools.partial(bench_steps, mesh=mesh)
+    ] * values.steps
+    for timer in timers:
+        report = timer(**keywords)
+        print(json.dumps(report.to_json()) if values.json else report, flush=True)
     return 0
 
 

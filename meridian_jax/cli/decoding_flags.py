@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from absl import flags
 
+from meridian_jax.cli import device_flags
 from meridian_jax.decoding import Decoder, Options
 from meridian_jax.decoding.options import RuleName
 from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName
@@ -37,6 +38,8 @@ def define(values: flags.FlagValues) -> None:
         "target, and ngram for any other.",
     )
     choice("dtype", "bfloat16", get_args(DTypeName), "Of the weights and the cache.")
+
+    device_flags.define(values)
 
     texts("prompt", [], "One text.")
     texts("prompts", [], "Files, separated by commas: .jsonl, or .txt with one prompt a line.")
@@ -95,4 +98,6 @@ def options(values: flags.FlagValues) -> dict[str, Any]:
 
 def decoder(values: flags.FlagValues) -> Decoder:
     """The models, opened but not loaded."""
-    return Decoder(values.target, values.drafter, dtype=values.dtype)
+    return Decoder(
+        values.target, values.drafter, dtype=values.dtype, mesh=device_flags.mesh(values)
+    )

@@ -10,14 +10,17 @@ from typing import Any
 
 from absl import flags
 
-from meridian_jax.cli import decoding_flags
+from meridian_jax.cli import decoding_flags, device_flags
 from meridian_jax.decoding import Options, Response
 from meridian_jax.decoding.job import Job
+
+running = device_flags.hosts
 
 
 def define_flags(values: flags.FlagValues) -> None:
     """Adds this command's flags."""
     decoding_flags.define(values)
+    device_flags.define_hosts(values)
     where: dict[str, Any] = {"flag_values": values, "module_name": "Generating"}
     flags.DEFINE_integer("samples", Options.samples, "Responses a prompt.", **where)
     flags.DEFINE_bool("logprobs", Options.logprobs, "Print each token's log-probability.", **where)

@@ -1,5 +1,6 @@
 """Chooses the command, parses its flags, and turns bad input into one message and status 2."""
 
+import contextlib
 import importlib
 import io
 import os
@@ -54,7 +55,8 @@ def _run(arguments: list[str]) -> int:
         raise InputError(f"--flagfile is not UTF-8 text: {error}") from error
     if extra and not getattr(command, "TAKES_FILES", False):
         raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
-    return command.run(values, *extra)
+    with getattr(command, "running", contextlib.nullcontext)(values):
+        return command.run(values, *extra)
 
 
 def _module(command: str) -> ModuleType:

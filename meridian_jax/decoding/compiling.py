@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,12 @@ def cache_programs_on_disk() -> None:
     if jax.config.jax_compilation_cache_dir is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "meridian"))
+
+
+@functools.cache
+def bound(function: Callable[..., Any], **settings: Hashable) -> Callable[..., Any]:
+    """`functools.partial`, but one object for equal settings, so that it compiles once."""
+    return functools.partial(function, **settings)
 
 
 def compile_with(

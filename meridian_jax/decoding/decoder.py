@@ -10,6 +10,7 @@ from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName, ModelPair, Sou
 from meridian_jax.decoding.response import Response
 from meridian_jax.drafters import Drafter
 from meridian_jax.errors import InputError
+from meridian_jax.mesh import MeshLike
 from meridian_jax.prompts import Content, Prompt
 
 
@@ -51,6 +52,8 @@ class Decoder:
       drafter: a hub id or folder, `ngram`, `none` or a `Drafter` of your own. `auto` is
         SmolLM2-135M-Instruct for the default target, and `ngram` for any other.
       dtype: `bfloat16` or `float32`, for weights and cache.
+      mesh: (data, model): split the batch over `data` devices, and the target over `model`. Or a
+        `jax.sharding.Mesh` whose axes have those names.
     """
 
     def __init__(
@@ -59,9 +62,10 @@ class Decoder:
         drafter: Source | Drafter | None = "auto",
         *,
         dtype: DTypeName = "bfloat16",
+        mesh: MeshLike | None = None,
     ) -> None:
         cache_programs_on_disk()
-        self.models = ModelPair(target, drafter, dtype)
+        self.models = ModelPair(target, drafter, dtype, mesh)
 
     def generate(self, prompt: Prompt | Content, **options: Any) -> Response:
         """Decodes one response, with the whole loop on the device."""

@@ -5,9 +5,8 @@ import hashlib
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-import jax
-
 from meridian_jax import provenance as origin
+from meridian_jax.decoding.backend import choose_backend
 from meridian_jax.decoding.driver import drive
 from meridian_jax.decoding.keys import request_key
 from meridian_jax.decoding.options import Marker, Options
@@ -21,7 +20,6 @@ from meridian_jax.errors import InputError, check_int, naming
 from meridian_jax.models.tokenizer import Encoded
 from meridian_jax.prompts import Content, Prompt
 from meridian_jax.scheduler import Fixed, Measured, Policy, Router, make_policy
-from pallas_kernels.backends import Backend, native_backend, resolve_backend
 
 _ERRORS = {
     Finish.ERROR: "the target's logits hold NaN or +inf, or are all -inf",
@@ -157,6 +155,7 @@ class Job:
             "dtype": self._pair.dtype.name,
             "strict": options.strict,
             "backend": self.plan.backend,
+            "mesh": self._pair.mesh and list(self._pair.mesh.shape.values()),
             "date": options.date.isoformat(),
         }
 
@@ -177,20 +176,10 @@ class Job:
             router=self._router(),
             stop_ids=pair.tokenizer.stop_ids,
             strict_depth=max(config.max_proposal_len, policy.max_depth) if options.strict else None,
-            backend=self._backend(),
+            backend=choose_backend(options.backend, block=options.rule == "block" and not one_text),
+            mesh=pair.mesh,
             dense=dense and one_text and isinstance(policy, Fixed),
         )
-
-    def _backend(self) -> Backend:
-        backend = self._options.backend
-        no_kernel = self._options.rule == "block" and self._sampling.temperature > 0
-        if backend in ("auto", "xla"):
-            return "xla" if no_kernel else resolve_backend(backend)
-        if no_kernel:
-            raise InputError(f"the block rule has no {backend} kernel; use the backend xla or auto")
-        if backend != native_backend():
-            raise InputError(f"the {backend} kernel cannot run on {jax.devices()[0].device_kind}")
-        return backend
 
     def _router(self) -> Router:
         if self._options.markers is not None:

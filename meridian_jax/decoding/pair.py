@@ -13,6 +13,7 @@ from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.decoding.state import Weights
 from meridian_jax.drafters import Drafter, ModelDrafter, NgramDrafter
 from meridian_jax.errors import InputError, check_choice, naming
+from meridian_jax.mesh import MODEL, MeshLike, make_mesh, replicated
 from meridian_jax.models import Checkpoint, Tokenizer, Transformer
 from meridian_jax.scheduler import SpeculationConfig
 from meridian_jax.version import __version__
@@ -28,11 +29,21 @@ DEFAULT_PAIR_CPU_DEPTH = 1  # Measured: see docs/performance.md.
 class ModelPair:
     """Takes the arguments of `Decoder`."""
 
-    def __init__(self, target: Source, drafter: Source | Drafter | None, dtype: DTypeName) -> None:
+    def __init__(
+        self,
+        target: Source,
+        drafter: Source | Drafter | None,
+        dtype: DTypeName,
+        mesh: MeshLike | None = None,
+    ) -> None:
         dtype_name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
         check_choice("dtype", dtype_name, get_args(DTypeName))
         self.dtype = jnp.dtype(dtype_name)
+        self.mesh = None if mesh is None else make_mesh(mesh)
         self.checkpoint = Checkpoint.open(target)
+        if self.mesh is not None:
+            with naming(f"the mesh does not fit {self.checkpoint.name}"):
+                self.checkpoint.config.share(self.mesh.shape[MODEL])
         with naming(f"{self.checkpoint.name}: generation_config.json"):
             self.sampling = Sampling.from_hf(self.checkpoint.generation)
         if drafter == "auto":
@@ -95,15 +106,18 @@ class ModelPair:
 
     @functools.cached_property
     def _target(self) -> Transformer:
-        return self.checkpoint.load(self.dtype)
+        return self.checkpoint.load(self.dtype, self.mesh)
 
     @functools.cached_property
     def _loaded_drafter(self) -> Drafter | None:
-        if not isinstance(self._drafter, Checkpoint):
-            return self._drafter
-        drafts_for_itself = self._drafter == self.checkpoint
-        model = self._target if drafts_for_itself else self._drafter.load(self.dtype)
-        return ModelDrafter(model, self._drafter.name)
+        """Whole on every device: its passes are too small to repay talking between them."""
+        drafter = self._drafter
+        if isinstance(drafter, Checkpoint):
+            shared = drafter == self.checkpoint and self.mesh is None
+            drafter = ModelDrafter(
+                self._target if shared else drafter.load(self.dtype), drafter.name
+            )
+        return drafter if self.mesh is None else replicated(drafter, self.mesh)
 
 
 def _open_drafter(drafter: Source | Drafter | None) -> Checkpoint | Drafter | None:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from meridian_jax.decoding import slots
-from meridian_jax.decoding.compiling import compile_with
+from meridian_jax.decoding.compiling import bound, compile_with
 from meridian_jax.decoding.state import Caches, Weights
 from meridian_jax.models.linear import pass_options
 
-_empty_caches = jax.jit(slots.empty_caches, static_argnums=(1, 2))
+_empty_caches = jax.jit(slots.empty_caches, static_argnums=(1, 2, 3))
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -27,14 +28,15 @@ class Prefill:
     after those pieces are kept, and later prompts start from a copy.
     """
 
-    def __init__(self, weights: Weights, capacity: int) -> None:
+    def __init__(self, weights: Weights, capacity: int, mesh: Mesh | None = None) -> None:
         # Padding costs a CPU as much as real tokens do; an accelerator wants wide products.
         self._width = 32 if jax.default_backend() == "cpu" else min(capacity, 512)
         self._weights = weights
-        self._empty = _empty_caches.lower(weights, 1, capacity).compile()
-        self.shapes: Caches = _empty_caches.eval_shape(weights, 1, capacity)
+        self._empty = _empty_caches.lower(weights, 1, capacity, mesh).compile()
+        self.shapes: Caches = self._empty.out_info
         arguments, options = (self.shapes, *self._piece([0], 0)), pass_options(weights, self._width)
-        self._read = compile_with(weights, slots.prefill, *arguments, options=options)
+        read = bound(slots.prefill, mesh=mesh)
+        self._read = compile_with(weights, read, *arguments, options=options)
         self._previous: tuple[int, ...] = ()
         self._kept: tuple[tuple[int, ...], Caches] | None = None
 

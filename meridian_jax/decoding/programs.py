@@ -13,6 +13,7 @@ from meridian_jax.decoding.loop import loop
 from meridian_jax.decoding.prefill import Prefill
 from meridian_jax.decoding.state import Caches, Info, Plan, State, Weights
 from meridian_jax.decoding.step import step
+from meridian_jax.mesh import DATA, to_host
 from meridian_jax.models.linear import pass_options
 from pallas_kernels import Sampler
 
@@ -32,6 +33,7 @@ class Programs:
     """Prefill, admission and stepping for one plan, batch size and capacity.
 
     Attributes:
+      batch: the rows in use. A mesh may need a few more, which stay idle.
       streaming: whether `advance` returns after every step, or runs the whole loop on the device.
       compile_seconds: how long building them took; little, if this process has built them before.
     """
@@ -49,18 +51,20 @@ class Programs:
         began = time.perf_counter()
         self.batch, self.streaming = batch, streaming
         self._weights, self._plan, self._capacity = weights, plan, capacity
-        self._start = weights, plan, sampler, batch, capacity
+        self._sampler = sampler
         self._parameters = sum(leaf.size for leaf in jax.tree.leaves(weights.target))
-        self.prefill = Prefill(weights, capacity)
-        state = _empty_state.eval_shape(*self._start)
-        row = jax.tree.map(lambda leaf: leaf.update(shape=(1, *leaf.shape[1:])), state.rows)
+        self.prefill = Prefill(weights, capacity, plan.mesh)
+        rows = batch if plan.mesh is None else batch + -batch % plan.mesh.shape[DATA]
+        self._start = _empty_state.lower(weights, plan, sampler, rows, capacity).compile()
+        state = self._start.out_info
+        row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), state.rows)
         self._admit = _admit.lower(state, np.int32(0), row, self.prefill.shapes).compile()
         self._advance = self._compile_advance(state)
         self.compile_seconds = time.perf_counter() - began
 
     def start(self) -> State:
         """A batch with every row free."""
-        return _empty_state(*self._start)
+        return self._start(self._weights, self._sampler)
 
     def admit(self, state: State, slot: int, request: slots.Request, caches: Caches) -> State:
         """Gives row `slot` to a prefilled request."""
@@ -69,7 +73,8 @@ class Programs:
 
     def halving_pays(self, steps: int) -> bool:
         """Whether this many steps of half the batch repay a compile. Only a CPU feels idle rows."""
-        if jax.default_backend() != "cpu" or self._plan.strict_depth is not None:
+        plan = self._plan
+        if jax.default_backend() != "cpu" or plan.strict_depth is not None or plan.mesh is not None:
             return False
         return self._parameters * (self.batch // 2) * steps > _COMPILE_PRODUCTS
 
@@ -85,9 +90,9 @@ class Programs:
         """Runs from one to `max_steps` steps. Returns their Info on the host: [steps, B, ...]."""
         if self.streaming:
             state, info = self._advance(state)
-            return state, Info(*(field[None] for field in jax.device_get(info)))
+            return state, Info(*(field[None] for field in to_host(info)))
         state, log, steps = self._advance(state, np.int32(max_steps))
-        return state, Info(*(field[: int(steps)] for field in jax.device_get(log)))
+        return state, Info(*(field[: int(steps)] for field in to_host(log)))
 
     def _compile_advance(self, state: State) -> Callable[..., Any]:
         options = pass_options(self._weights, self.batch)

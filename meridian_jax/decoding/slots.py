@@ -1,16 +1,21 @@
 """Putting a request into a row of the batch: prefill its prompt alone, then copy it in."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from meridian_jax.decoding import sharding
+from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.state import Caches, Finish, Plan, Rows, State, Weights
 from meridian_jax.drafters import Block
+from meridian_jax.mesh import DATA
 from pallas_kernels import Sampler
 
 
@@ -52,8 +57,12 @@ def new_row(plan: Plan, request: Request, capacity: int) -> Rows:
     return Rows(*jax.device_put(row))
 
 
-def empty_caches(weights: Weights, batch: int, capacity: int) -> Caches:
-    """The caches of rows that have read nothing."""
+def empty_caches(weights: Weights, batch: int, capacity: int, mesh: Mesh | None = None) -> Caches:
+    """The caches of rows that have read nothing, as `prefill` takes them."""
+    if mesh is not None:
+        own = functools.partial(empty_caches, batch=batch, capacity=capacity)
+        held = sharding.of_prompt_caches(mesh)
+        return sharding.on_each_device(mesh, own, (sharding.of_weights(mesh),), held)(weights)
     target, drafter = weights
     drafter_state = None if drafter is None else drafter.init(batch, capacity)
     return Caches(target.init_cache(batch, capacity), drafter_state)
@@ -61,17 +70,39 @@ def empty_caches(weights: Weights, batch: int, capacity: int) -> Caches:
 
 def empty_state(weights: Weights, plan: Plan, sampler: Sampler, batch: int, capacity: int) -> State:
     """A batch whose rows have all finished, and so are free."""
-    idle = Request(id="", prompt=(0,), limit=2, key=np.zeros(2, np.uint32))
-    row = new_row(plan, idle, capacity)._replace(finish=jnp.array([Finish.STOP], jnp.int32))
-    rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, batch, axis=0), row)
-    return State(rows, empty_caches(weights, batch, capacity), sampler, plan)
+
+    def empty(batch: int, weights: Weights, sampler: Sampler) -> State:
+        idle = Request(id="", prompt=(0,), limit=2, key=np.zeros(2, np.uint32))
+        row = new_row(plan, idle, capacity)._replace(finish=jnp.array([Finish.STOP], jnp.int32))
+        rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, batch, axis=0), row)
+        return State(rows, empty_caches(weights, batch, capacity), sampler, plan)
+
+    if (mesh := plan.mesh) is None:
+        return empty(batch, weights, sampler)
+    if batch % mesh.shape[DATA]:
+        raise ValueError(f"a batch of {batch} cannot be split over {mesh.shape[DATA]} devices")
+    own = functools.partial(empty, batch // mesh.shape[DATA])
+    taken = sharding.of_weights(mesh), sharding.WHOLE
+    return sharding.on_each_device(mesh, own, taken, sharding.of_state(plan))(weights, sampler)
 
 
-def prefill(weights: Weights, caches: Caches, tokens: Array, start: Array, count: Array) -> Caches:
+def prefill(
+    weights: Weights,
+    caches: Caches,
+    tokens: Array,
+    start: Array,
+    count: Array,
+    mesh: Mesh | None = None,
+) -> Caches:
     """Both models read a piece of prompt: the first `count` [B] of `tokens` [B, W], at `start`.
 
     They are to read all of a prompt but its last token, which is the first anchor.
     """
+    if mesh is not None:
+        held = sharding.of_prompt_caches(mesh)
+        taken = sharding.of_weights(mesh), held, *[sharding.WHOLE] * 3
+        read = sharding.on_each_device(mesh, prefill, taken, held)
+        return read(weights, caches, tokens, start, count)
     target, drafter = weights
     block = Block(tokens, start, count, is_prompt=True)
     drafter_state = None if drafter is None else drafter.commit(caches.drafter, block)
@@ -80,6 +111,20 @@ def prefill(weights: Weights, caches: Caches, tokens: Array, start: Array, count
 
 def admit(state: State, slot: ArrayLike, row: Rows, caches: Caches) -> State:
     """Overwrites all of row `slot`, so that nothing of its last request remains."""
+    if (mesh := state.plan.mesh) is None:
+        return _overwrite(state, slot, row, caches)
+
+    def admit_if_held(state: State, slot: Array, row: Rows, caches: Caches) -> State:
+        device, own = jnp.divmod(slot, len(state.rows.length))
+        overwrite = functools.partial(_overwrite, slot=own, row=row, caches=caches)
+        return when(device == jax.lax.axis_index(DATA), overwrite, state)
+
+    held = sharding.of_state(state.plan)
+    taken = held, sharding.WHOLE, sharding.WHOLE, sharding.of_prompt_caches(mesh)
+    return sharding.on_each_device(mesh, admit_if_held, taken, held)(state, slot, row, caches)
+
+
+def _overwrite(state: State, slot: ArrayLike, row: Rows, caches: Caches) -> State:
     rows, caches = jax.tree.map(
         lambda batch, one: jax.lax.dynamic_update_index_in_dim(batch, one, slot, axis=0),
         (state.rows, state.caches),
@@ -102,5 +147,7 @@ def keep(state: State, slots: Sequence[int]) -> State:
 
 def retire(state: State, slot: ArrayLike) -> State:
     """Stops row `slot`."""
-    finish = state.rows.finish.at[slot].set(Finish.STOP)
+    finish = jnp.where(
+        jnp.arange(len(state.rows.finish)) == slot, int(Finish.STOP), state.rows.finish
+    )
     return dataclasses.replace(state, rows=state.rows._replace(finish=finish))

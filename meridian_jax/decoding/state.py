@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
+from jax.sharding import Mesh
 
 from meridian_jax.drafters import Drafter
 from meridian_jax.models import LanguageModel
@@ -38,6 +39,7 @@ class Plan:
       dense: draft as the policy says, but verify nothing, so that every position gets a proposal.
       backend: the implementation of verification.
       interpret: run its kernel in Pallas's interpreter, which is for tests.
+      mesh: the devices, if the weights were loaded onto several.
     """
 
     vocab_size: int
@@ -49,6 +51,7 @@ class Plan:
     dense: bool = False
     backend: Backend = "auto"
     interpret: bool = False
+    mesh: Mesh | None = None
 
     def __post_init__(self) -> None:
         if self.strict_depth is not None and self.strict_depth < self.policy.max_depth:

@@ -5,6 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax import Array
 
+from meridian_jax.decoding import sharding
 from meridian_jax.decoding.drafting import Drafts, draft
 from meridian_jax.decoding.keys import cycle_keys
 from meridian_jax.decoding.state import Caches, Finish, Info, Plan, Rows, State, Weights
@@ -20,6 +21,15 @@ def step(weights: Weights, state: State) -> tuple[State, Info]:
     A row in prefill drafts nothing, so its first step reads the prompt's last token and gives the
     response's first. Donate `state` when jitting this, and the caches are updated in place.
     """
+    if state.plan.mesh is None:
+        return _step(weights, state)
+    mesh, held = state.plan.mesh, sharding.of_state(state.plan)
+    return sharding.on_each_device(
+        mesh, _step, (sharding.of_weights(mesh), held), (held, sharding.OF_ROWS)
+    )(weights, state)
+
+
+def _step(weights: Weights, state: State) -> tuple[State, Info]:
     plan, before = state.plan, state.rows
     keys = cycle_keys(before.key, before.length, plan.deepest + 1, state.rule)
 

@@ -10,7 +10,9 @@ import pallas_kernels
 from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.drafting import Drafts
 from meridian_jax.decoding.state import State
+from meridian_jax.mesh import model_axis
 from meridian_jax.models import LanguageModel
+from pallas_kernels.shards import Vocabulary, agreed_max
 
 
 class Verified(NamedTuple):
@@ -35,7 +37,7 @@ def verify(
     depths, (batch, width) = state.plan.depths, drafts.block.shape
     if state.plan.dense:
         drafts = drafts._replace(lengths=jnp.zeros_like(drafts.lengths))
-    smallest = jnp.sum(jnp.array(depths) < drafts.lengths.max())
+    smallest = jnp.sum(jnp.array(depths) < agreed_max(drafts.lengths.max()))
     columns = (jnp.zeros((batch, width), dtype) for dtype in _COLUMN_TYPES)
     result = state.caches.target, Verified(drafts.lengths, jnp.zeros(batch, jnp.int32), *columns)
     for index, depth in enumerate(depths):
@@ -56,6 +58,7 @@ def _verify_at(
     block = drafts.block[:, : depth + 1]
     states, cache = target(block, state.rows.length - 1, cache)
     raw = target.logits(states)
+    vocabulary, q = Vocabulary(model_axis(state.plan.mesh)), drafts.logits
     found = pallas_kernels.verify(
         raw,
         block[:, 1:],
@@ -63,12 +66,13 @@ def _verify_at(
         keys[:, : depth + 1],
         rule=state.rule,
         sampler=state.sampler,
-        draft_logits=None if drafts.logits is None else drafts.logits[:, :depth],
+        draft_logits=None if q is None else vocabulary.fit(q[:, :depth], raw.shape[-1]),
         backend=state.plan.backend,
         interpret=state.plan.interpret,
+        axis_name=vocabulary.axis_name,
     )
     tokens = jnp.roll(block, -1, axis=1).at[jnp.arange(len(block)), found.accepted].set(found.token)
-    logprobs = jnp.take_along_axis(raw, tokens[..., None], axis=-1)[..., 0] - found.logsumexp
+    logprobs = vocabulary.take(raw, tokens) - found.logsumexp
     columns = tokens, logprobs, found.entropy, found.support, ~jnp.isnan(found.logsumexp)
     padding = (0, 0), (0, state.plan.deepest - depth)
     padded = (jnp.pad(column, padding) for column in columns)

@@ -3,6 +3,7 @@
 from meridian_jax.measuring.bench import bench
 from meridian_jax.measuring.bench_report import BenchReport
 from meridian_jax.measuring.claim import MeasuredClaim
+from meridian_jax.measuring.device_bench import bench_kernels, bench_steps
 from meridian_jax.measuring.ledger import Ledger
 from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.recording import record
@@ -19,6 +20,8 @@ __all__ = [
     "Record",
     "Report",
     "bench",
+    "bench_kernels",
+    "bench_steps",
     "read_trace",
     "record",
     "report",

@@ -29,7 +29,8 @@ def bench(
       prompts: the work.
       modes: a name for each set of options to time; by default `fixed` and `guarded`.
       repeats: how often to time each prompt. An interval needs two.
-      rounding: also compare block passes with one-token passes, which decodes once more.
+      rounding: also compare block passes with one-token passes, which decodes once more. Not
+        on a mesh.
       progress: wraps the list of trials, as `tqdm` does.
       **options: the fields of `Options` that every mode shares.
     """
@@ -56,9 +57,10 @@ def bench(
     width = 1 + max(job.plan.policy.max_depth for job in checked)
     plain = [response for trial in trials[: len(batches)] for response in trial[PLAIN]]
     target = decoder.models.weights().target
+    rounding = rounding and width > 1 and decoder.models.mesh is None
     return BenchReport(
         trials=[trials[i :: len(batches)] for i in range(len(batches))],
-        rounding=measure_rounding(target, plain, width) if rounding and width > 1 else None,
+        rounding=measure_rounding(target, plain, width) if rounding else None,
     )
 
 

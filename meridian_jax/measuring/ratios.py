@@ -26,7 +26,7 @@ class Ratio:
     highest: float
 
     @classmethod
-    def of(cls, by_prompt: Sequence[Sequence[float]]) -> Self | None:
+    def of(cls, by_prompt: Sequence[Sequence[float] | np.ndarray]) -> Self | None:
         """Summarises each prompt's repeats. None if there are none."""
         logs = [np.log(repeats) for repeats in by_prompt if len(repeats)]
         if not logs:

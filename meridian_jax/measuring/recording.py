@@ -58,6 +58,8 @@ def record(
     """
     check_int("the number of shards", shard[1], 1)
     check_int("the shard's index", shard[0], 0, shard[1] - 1)
+    if decoder.models.mesh is not None and decoder.models.mesh.is_multi_process:
+        raise InputError("one process writes a trace; to use several hosts, give each a shard")
     if options.get("config") is None:
         options["config"] = SpeculationConfig(policy="fixed")
     settings = Options.from_keywords(**options)
@@ -153,7 +155,7 @@ class _Arm:
 
     def _settings(self) -> dict[str, Any]:
         plan, settings = self.job.plan, self.job.settings
-        for name in ("backend", "batch_size", "max_proposal_len", "prior"):
+        for name in ("backend", "batch_size", "mesh", "max_proposal_len", "prior"):
             del settings[name]
         if not isinstance(plan.policy, Fixed):
             settings["scheduler"] = repr(plan.policy)

@@ -6,7 +6,6 @@ import functools
 import json
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +13,13 @@ import huggingface_hub.utils
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from meridian_jax.errors import InputError, naming
+from meridian_jax.models import loading
 from meridian_jax.models.config import Json, ModelConfig
-from meridian_jax.models.transformer import Tensors, Transformer, tensor_shapes
+from meridian_jax.models.transformer import Transformer, tensor_shapes
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -71,19 +72,18 @@ class Checkpoint:
         """Downloads the weights, and checks from their headers that they fit the config."""
         self._tensor_files  # noqa: B018
 
-    def load(self, dtype: DTypeLike = jnp.bfloat16) -> Transformer:
-        """Reads the weights onto the default device, two layers at a time."""
+    def load(self, dtype: DTypeLike = jnp.bfloat16, mesh: Mesh | None = None) -> Transformer:
+        """Reads the weights onto the default device, or each share onto its devices in `mesh`."""
         config = self.config
         if _HEAD in self._tensor_files and config.tied_embeddings:
             # As in transformers, a stored head that differs from the embedding is not tied.
             same = np.array_equal(self._read(_HEAD), self._read("model.embed_tokens.weight"))
             config = dataclasses.replace(config, tied_embeddings=same)
-        with ThreadPoolExecutor(2) as pool:
-            return Transformer(config, Tensors(self._read, dtype), pool.map)
+        return loading.load(config, self._read, dtype, mesh)
 
-    def _read(self, name: str) -> np.ndarray:
+    def _read(self, name: str, part: loading.Part = ()) -> np.ndarray:
         with _opened(self._tensor_files[name]) as file:
-            return file.get_tensor(name)
+            return file.get_slice(name)[part] if part else file.get_tensor(name)
 
     @functools.cached_property
     def _tensor_files(self) -> dict[str, Path]:

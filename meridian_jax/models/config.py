@@ -1,6 +1,7 @@
 """A Llama-family architecture, read from Hugging Face's config.json."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -86,6 +87,21 @@ class ModelConfig:
     def num_layers(self) -> int:
         """The number of decoder layers."""
         return len(self.rotary_layers)
+
+    def share(self, shares: int) -> Self:
+        """The sizes on each of `shares` devices. Key heads repeat, and other widths are padded."""
+        heads, groups = self.num_heads, self.num_kv_heads
+        if heads % shares or (groups % shares and shares % groups):
+            raise InputError(
+                f"{heads} heads in {groups} groups cannot be split evenly over {shares} devices"
+            )
+        return dataclasses.replace(
+            self,
+            num_heads=heads // shares,
+            num_kv_heads=max(groups // shares, 1),
+            intermediate_size=math.ceil(self.intermediate_size / shares),
+            vocab_size=math.ceil(self.vocab_size / shares),
+        )
 
     @classmethod
     def from_hf(cls, raw: Json) -> Self:

@@ -14,10 +14,12 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
+from meridian_jax.mesh import MODEL
 from meridian_jax.models import attention, rope
 from meridian_jax.models.attention import LayerCache
 from meridian_jax.models.config import ModelConfig
 from meridian_jax.models.linear import Linear, tiles_pay
+from pallas_kernels import Vocabulary
 
 Cache: TypeAlias = tuple[LayerCache, ...]
 
@@ -54,10 +56,10 @@ class RMSNorm(nnx.Module):
 class Layer(nnx.Module):
     """Grouped-query attention, then a gated feed-forward part."""
 
-    def __init__(self, config: ModelConfig, index: int, tensors: Tensors) -> None:
+    def __init__(self, config: ModelConfig, index: int, tensors: Tensors, shares: int = 1) -> None:
         name, eps = f"model.layers.{index}", config.norm_eps
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-        self.config = config
+        self.config, self.shares = config.share(shares), shares
         self.attention_norm = tensors.norm(f"{name}.input_layernorm", eps)
         self.qkv = tensors.linear(*(f"{attn}.{x}_proj" for x in "qkv"), bias=config.qkv_bias)
         self.q_norm = tensors.norm(f"{attn}.q_norm", eps) if config.qk_norm else None
@@ -80,9 +82,9 @@ class Layer(nnx.Module):
         if rotation is not None:
             q, k = rotation.apply(q), rotation.apply(k)
         cache = attention.write(cache, k, v, positions)
-        x += self.out(attention.attend(q, cache, positions))
+        x += _summed(self.out(attention.attend(q, cache, positions)), self.shares)
         gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up), cache
+        return x + _summed(self.down(jax.nn.silu(gate) * up), self.shares), cache
 
 
 class Transformer(nnx.Module):
@@ -90,27 +92,36 @@ class Transformer(nnx.Module):
 
     Layers are unrolled: a scan over stacked weights would copy each layer's weights on a CPU.
     They are built through `each`, which may be a thread pool's `map`.
+
+    With several `shares`, `tensors` gives one device's share of the heads, the feed-forward width
+    and the vocabulary. The model then runs under `jax.shard_map`, and so do its cache and logits.
     """
 
     def __init__(
-        self, config: ModelConfig, tensors: Tensors, each: Callable[..., Iterable[Layer]] = map
+        self,
+        config: ModelConfig,
+        tensors: Tensors,
+        each: Callable[..., Iterable[Layer]] = map,
+        *,
+        shares: int = 1,
     ) -> None:
-        self.config = config
+        self.config, self.shares = config, shares
         self.embedding = tensors.linear("model.embed_tokens", whole=True)
-        self.layers = nnx.List(each(lambda i: Layer(config, i, tensors), range(config.num_layers)))
+        layers = each(lambda i: Layer(config, i, tensors, shares), range(config.num_layers))
+        self.layers = nnx.List(layers)
         self.norm = tensors.norm("model.norm", config.norm_eps)
         self.head = None if config.tied_embeddings else tensors.linear("lm_head")
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
         """An empty cache with room for `capacity` positions a row."""
-        shape = batch, capacity, self.config.num_kv_heads, self.config.head_dim
+        shape = batch, capacity, self.config.share(self.shares).num_kv_heads, self.config.head_dim
         return tuple(attention.init_cache(*shape, self.embedding.dtype) for _ in self.layers)
 
     def __call__(self, tokens: Array, start: Array, cache: Cache) -> tuple[Array, Cache]:
         """Runs `tokens` [B, W] at positions `start` [B] onward; returns states [B, W, hidden]."""
         positions = start[:, None] + jnp.arange(tokens.shape[1])
         rotation = rope.rotation(self.config, positions)
-        x, written = self.embedding.embed(tokens), []
+        x, written = self._embed(tokens), []
         for layer, past, rotary in zip(self.layers, cache, self.config.rotary_layers, strict=True):
             x, present = layer(x, past, positions, rotation if rotary else None)
             written.append(present)
@@ -118,7 +129,23 @@ class Transformer(nnx.Module):
 
     def logits(self, states: Array) -> Array:
         """[..., hidden] to [..., vocabulary] float32."""
-        return (self.embedding if self.head is None else self.head)(self.norm(states))
+        logits = (self.embedding if self.head is None else self.head)(self.norm(states))
+        if self.config.vocab_size % self.shares == 0:
+            return logits
+        ids = Vocabulary(MODEL).first_id(logits.shape[-1]) + jnp.arange(logits.shape[-1])
+        return jnp.where(ids < self.config.vocab_size, logits, -jnp.inf)
+
+    def _embed(self, tokens: Array) -> Array:
+        if self.shares == 1:
+            return self.embedding.embed(tokens)
+        width = self.embedding.out_features
+        own = tokens - Vocabulary(MODEL).first_id(width)
+        held = ((own >= 0) & (own < width))[..., None]
+        return _summed(jnp.where(held, self.embedding.embed(own), 0), self.shares)
+
+
+def _summed(partial: Array, shares: int) -> Array:
+    return partial if shares == 1 else jax.lax.psum(partial, MODEL)
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,116 @@
+"""Temperature, top-k and top-p as three numbers a row, found by folds and without a sort."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from pallas_kernels import xla
+from pallas_kernels.folds import Fold, Lanes, Runner
+from pallas_kernels.sampler import Sampler
+from pallas_kernels.shards import Vocabulary, agreed_max
+
+LOWEST = np.finfo(np.float32).min
+_DIGIT_BITS = 2  # A pass of the search for a floor settles this many of its 32 bits.
+_PASSES = 32 // _DIGIT_BITS
+_SHORTLIST = 6  # logits that a lane keeps
+
+
+class Filtered(NamedTuple):
+    """With its row of logits, this defines a distribution. Each field is [R] float32."""
+
+    peak: Array  # the largest logit
+    temperature: Array
+    floor: Array  # the least logit that survives the filters
+
+    def log_weight(self, logits: Array) -> Array:
+        """The log-probability, less a constant."""
+        return jnp.where(logits >= self.floor, (logits - self.peak) / self.temperature, -jnp.inf)
+
+
+def apply(
+    run: Runner, vocabulary: Vocabulary, logits: Array, peak: Array, sampler: Sampler
+) -> Filtered:
+    """What `sampler` makes of each row of `logits` [R, V], whose largest is `peak`."""
+    temperature = jnp.full_like(peak, 1 if sampler.temperature is None else sampler.temperature)
+    p = Filtered(peak, temperature, jnp.full_like(peak, LOWEST))
+    if sampler.top_k is None and sampler.top_p is None:
+        return p
+    kept = _shortlist(run, logits, p)
+    shortlist = jnp.concatenate(kept, axis=1)
+
+    def raised(p: Filtered, needed: Array, by_mass: bool) -> Filtered:
+        if shortlist.shape[1] >= logits.shape[1]:
+            return _search(run, vocabulary, logits, p, needed, by_mass, _PASSES)
+        guess = _search(xla.run, Vocabulary(), vocabulary.gather(shortlist), p, needed, by_mass)
+        # What a lane left out is no larger than the last that it kept.
+        unsure = agreed_max((kept[-1] > guess.floor[:, None]).any().astype(jnp.int32))
+        exact = _search(run, vocabulary, logits, p, needed, by_mass, unsure * _PASSES)
+        return p._replace(floor=jnp.where(unsure, exact.floor, guess.floor))
+
+    if sampler.top_k is not None:
+        p = raised(p, jnp.float32(sampler.top_k), by_mass=False)
+    if sampler.top_p is not None:
+        total = _kept_above(run, vocabulary, logits, p, (p.floor,), by_mass=True)[0]
+        p = raised(p, total * sampler.top_p, by_mass=True)
+    return p
+
+
+def _shortlist(run: Runner, logits: Array, p: Filtered) -> Lanes:
+    """Each lane's largest few logits, falling."""
+
+    def step(kept: Lanes, ids: Array, pieces: Lanes, scalars: Lanes) -> Lanes:
+        [logit], inserted = pieces, []
+        for held in kept:
+            rises = logit > held
+            inserted.append(jnp.where(rises, logit, held))
+            logit = jnp.where(rises, held, logit)
+        return tuple(inserted)
+
+    return run(Fold([LOWEST] * _SHORTLIST, step), (logits,), (p.peak,))
+
+
+def _search(
+    run: Runner,
+    vocabulary: Vocabulary,
+    logits: Array,
+    p: Filtered,
+    needed: Array,
+    by_mass: bool,
+    passes: Array | int = _PASSES,
+) -> Filtered:
+    """Raises the floor as far as keeps `needed` tokens, or that much weight, by a radix search."""
+    digits = jnp.arange(1, 2**_DIGIT_BITS, dtype=jnp.uint32)
+
+    def refine(index: Array, rank: Array) -> Array:
+        shift = (32 - _DIGIT_BITS * (index + 1)).astype(jnp.uint32)
+        floors = tuple(_float_of_rank(rank | (digit << shift)) for digit in digits)
+        enough = _kept_above(run, vocabulary, logits, p, floors, by_mass) >= needed
+        return rank | (enough.sum(axis=0, dtype=jnp.uint32) << shift)
+
+    rank = jax.lax.fori_loop(0, passes, refine, jnp.zeros(len(logits), jnp.uint32))
+    return p._replace(floor=jnp.fmax(_float_of_rank(rank), p.floor))  # Rank 0 is a NaN.
+
+
+def _kept_above(
+    run: Runner, vocabulary: Vocabulary, logits: Array, p: Filtered, floors: Lanes, by_mass: bool
+) -> Array:
+    """[floors, R]: the number or the weight of the tokens that each floor keeps."""
+
+    def step(sums: Lanes, ids: Array, pieces: Lanes, scalars: Lanes) -> Lanes:
+        [logit], floors = pieces, scalars[len(p) :]
+        weight = jnp.exp(Filtered(*scalars[: len(p)]).log_weight(logit)) if by_mass else 1.0
+        return tuple(
+            s + jnp.where(logit >= f, weight, 0) for s, f in zip(sums, floors, strict=True)
+        )
+
+    sums = run(Fold([np.float32(0)] * len(floors), step), (logits,), (*p, *floors))
+    return vocabulary.sum(jnp.stack([lanes.sum(axis=1, keepdims=True) for lanes in sums]))
+
+
+def _float_of_rank(rank: Array) -> Array:
+    """The float32 at this place among all of them, from the lowest up."""
+    sign = np.uint32(1 << 31)
+    return jax.lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
