@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TypeAlias, TypeVar
 
 import jax
-import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
@@ -39,12 +38,15 @@ def model_axis(mesh: Mesh | None) -> str | None:
     return MODEL if mesh is not None and mesh.shape[MODEL] > 1 else None
 
 
+def rows_a_group(mesh: Mesh | None, batch: int) -> tuple[int, int]:
+    """The rows that each group of devices needs to hold `batch`, and how many groups there are."""
+    groups = 1 if mesh is None else mesh.shape[DATA]
+    return math.ceil(batch / groups), groups
+
+
 def replicated(tree: T, mesh: Mesh) -> T:
     """A copy on every device, of arrays that every process has."""
-    whole = jax.NamedSharding(mesh, jax.P())
-    return jax.tree.map(
-        lambda x: jax.make_array_from_process_local_data(whole, np.asarray(x)), tree
-    )
+    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
 
 
 def to_host(tree: T) -> T:

@@ -16,6 +16,7 @@ LOWEST = np.finfo(np.float32).min
 _DIGIT_BITS = 2  # A pass of the search for a floor settles this many of its 32 bits.
 _PASSES = 32 // _DIGIT_BITS
 _SHORTLIST = 6  # logits that a lane keeps
+_LONG_SHORTLIST = 4096  # A longer one is shortened again.
 
 
 class Filtered(NamedTuple):
@@ -38,16 +39,20 @@ def apply(
     p = Filtered(peak, temperature, jnp.full_like(peak, LOWEST))
     if sampler.top_k is None and sampler.top_p is None:
         return p
-    kept = _shortlist(run, logits, p)
-    shortlist = jnp.concatenate(kept, axis=1)
+    shortlist, left_out = _shortlist(run, logits)
+    worthwhile = shortlist.shape[1] < logits.shape[1]
+    if worthwhile and shortlist.shape[1] > _LONG_SHORTLIST:
+        shortlist, also_left_out = _shortlist(run, shortlist)
+        left_out = jnp.maximum(left_out, also_left_out)
 
     def raised(p: Filtered, needed: Array, by_mass: bool) -> Filtered:
-        if shortlist.shape[1] >= logits.shape[1]:
-            return _search(run, vocabulary, logits, p, needed, by_mass, _PASSES)
+        needed = jnp.maximum(needed, np.finfo(np.float32).tiny)  # The top token always stays.
+        if not worthwhile:
+            return _search(run, vocabulary, logits, p, needed, by_mass)
         guess = _search(xla.run, Vocabulary(), vocabulary.gather(shortlist), p, needed, by_mass)
-        # What a lane left out is no larger than the last that it kept.
-        unsure = agreed_max((kept[-1] > guess.floor[:, None]).any().astype(jnp.int32))
-        exact = _search(run, vocabulary, logits, p, needed, by_mass, unsure * _PASSES)
+        unsure = vocabulary.max(left_out[:, None]) > guess.floor
+        passes = agreed_max(unsure.any() * jnp.int32(_PASSES))
+        exact = _search(run, vocabulary, logits, p, needed, by_mass, passes)
         return p._replace(floor=jnp.where(unsure, exact.floor, guess.floor))
 
     if sampler.top_k is not None:
@@ -58,8 +63,8 @@ def apply(
     return p
 
 
-def _shortlist(run: Runner, logits: Array, p: Filtered) -> Lanes:
-    """Each lane's largest few logits, falling."""
+def _shortlist(run: Runner, logits: Array) -> tuple[Array, Array]:
+    """Each lane's largest few logits, side by side, and a bound [R] on all the others."""
 
     def step(kept: Lanes, ids: Array, pieces: Lanes, scalars: Lanes) -> Lanes:
         [logit], inserted = pieces, []
@@ -69,7 +74,8 @@ def _shortlist(run: Runner, logits: Array, p: Filtered) -> Lanes:
             logit = jnp.where(rises, held, logit)
         return tuple(inserted)
 
-    return run(Fold([LOWEST] * _SHORTLIST, step), (logits,), (p.peak,))
+    kept = run(Fold([LOWEST] * _SHORTLIST, step), (logits,), (jnp.zeros(len(logits)),))
+    return jnp.concatenate(kept, axis=1), kept[-1].max(axis=1)
 
 
 def _search(

@@ -1,5 +1,6 @@
 """Folds on a GPU, through Mosaic GPU. A warpgroup reads its share of a row into registers."""
 
+import inspect
 import math
 from typing import Any
 
@@ -13,7 +14,7 @@ from pallas_kernels.folds import Fold, Lanes, split_refs
 
 _LANES = 512  # four for each of a warpgroup's threads
 _ENOUGH_BLOCKS = 2048
-_MOST_SHARES = 8  # Each share of a row adds its lanes to what the caller must merge.
+_LEAST_STEPS = 64  # Each share of a row adds its lanes to what the caller must merge.
 
 
 def run(
@@ -25,7 +26,7 @@ def run(
             jnp.pad(x, ((0, 0), (0, missing)), constant_values=-jnp.inf) for x in matrices
         )
     runs, vocab, chosen = len(scalars[0]), matrices[0].shape[1], rows or ()
-    shares = min(pl.cdiv(_ENOUGH_BLOCKS, runs), _MOST_SHARES, vocab // _LANES)
+    shares = min(pl.cdiv(_ENOUGH_BLOCKS, runs), max(vocab // (_LEAST_STEPS * _LANES), 1))
     steps = pl.cdiv(vocab, shares * _LANES)
     # A vector load must be aligned, and a row starts at a multiple of the vocabulary's size.
     layout = plgpu.Layout.WG_STRIDED((_LANES,), vec_size=math.gcd(vocab, 4))
@@ -42,7 +43,7 @@ def run(
             first = (share * steps + step) * _LANES
             start = jnp.minimum(first, vocab - _LANES)
             pieces = (
-                plgpu.load(ref.at[row, pl.ds(start, _LANES)], layout=layout, optimized=False)
+                _load(ref.at[row, pl.ds(start, _LANES)], layout=layout, optimized=False)
                 for ref, row in zip(matrix_refs, sources, strict=True)
             )
             ids = start + lane
@@ -61,6 +62,12 @@ def run(
         interpret=_interpreter() if interpret else None,
     )(*chosen, *matrices, *scalars)
     return tuple(found)
+
+
+def _load(ref: Any, **options: Any) -> Array:
+    # JAX 0.10 wants an index too.
+    takes_index = "idx" in inspect.signature(plgpu.load).parameters
+    return plgpu.load(ref, *[()] * takes_index, **options)
 
 
 def _interpreter() -> object:

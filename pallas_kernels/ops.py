@@ -1,5 +1,7 @@
 """The public operations: they check their arguments and choose a back end."""
 
+import functools
+import numbers
 from collections.abc import Sequence
 from typing import get_args
 
@@ -10,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from pallas_kernels import reference, streamed
-from pallas_kernels.backends import Backend, resolve_backend, runner
+from pallas_kernels.backends import Backend, Resolved, resolve_backend, runner
 from pallas_kernels.sampler import Sampler
 from pallas_kernels.shards import Vocabulary
 from pallas_kernels.types import Probe, Rule, Verdict
@@ -33,15 +35,27 @@ def probe(
       ids: tokens whose probability together to give as `mass`, such as the end of thinking.
       backend: which implementation to run.
       interpret: run a Pallas kernel in its interpreter. It has no effect on `xla`.
-      axis_name: under `jax.shard_map`, the mesh axis over which V is split.
+      axis_name: under `jax.shard_map(check_vma=False)`, the mesh axis over which V is split.
     """
-    logits, temperature = jnp.asarray(logits), jnp.float32(temperature)
-    (*shape, width), vocabulary = logits.shape, Vocabulary(axis_name)
-    vocab = width * vocabulary.shares
-    if ids is not None and not all(0 <= token < vocab for token in ids):
-        raise ValueError(f"ids must lie from 0 to {vocab - 1}, not {ids}")
-    backend = resolve_backend(backend, interpret=interpret)
-    if (backend == "xla" and axis_name is None) or not logits.size:
+    logits = jnp.asarray(logits)
+    if isinstance(temperature, numbers.Real) and not float(temperature) > 0:
+        raise ValueError(f"temperature must be above 0, not {temperature}")
+    vocabulary, backend = Vocabulary(axis_name), resolve_backend(backend, interpret=interpret)
+    chosen = _checked_ids(ids, logits, vocabulary)
+    return _probe(logits, jnp.float32(temperature), chosen, vocabulary, backend, interpret)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _probe(
+    logits: Array,
+    temperature: Array,
+    ids: tuple[int, ...] | None,
+    vocabulary: Vocabulary,
+    backend: Resolved,
+    interpret: bool,
+) -> Probe:
+    *shape, width = logits.shape
+    if (backend == "xla" and vocabulary.axis_name is None) or not logits.size:
         found = reference.probe(logits, temperature)
     else:
         run = vocabulary.numbered(runner(backend, interpret))
@@ -50,7 +64,7 @@ def probe(
     if ids is None:
         return found
     peak = vocabulary.take(logits, found.argmax)
-    chosen = (vocabulary.take(logits, jnp.full(shape, token)) for token in sorted({*ids}))
+    chosen = (vocabulary.take(logits, jnp.full(shape, token)) for token in ids)
     weight = sum(jnp.exp((logit - peak) / temperature) for logit in chosen)
     return found._replace(mass=found.mode_mass * weight)
 
@@ -64,6 +78,7 @@ def verify(
     rule: Rule,
     sampler: Sampler | None = None,
     draft_logits: Array | None = None,
+    ids: Sequence[int] | None = None,
     backend: Backend = "auto",
     interpret: bool = False,
     axis_name: str | None = None,
@@ -80,9 +95,10 @@ def verify(
       sampler: the temperature and filters to apply to `logits`. By default, none.
       draft_logits: [B, K, V], exactly those that the drafts were sampled from, or None if the
         drafts are deterministic. Only `rejection` and `block` read them.
+      ids: tokens whose probability together to give as `mass`.
       backend: which implementation to run. `block` has no kernel: only `xla` and `auto` take it.
       interpret: run a Pallas kernel in its interpreter. It has no effect on `xla`.
-      axis_name: under `jax.shard_map`, the mesh axis over which V is split, in both sets of logits.
+      axis_name: as for `probe`, in both sets of logits.
     """
     if rule not in get_args(Rule):
         raise ValueError(f"rule must be one of {get_args(Rule)}, not {rule!r}")
@@ -95,10 +111,33 @@ def verify(
     chex.assert_shape(keys, (batch, width))
     if draft_logits is not None:
         chex.assert_shape(draft_logits, (batch, width - 1, vocab))
-    arguments = drafts, lengths, keys, rule, sampler or Sampler(None, None, None)
+    arguments = logits, drafts, lengths, keys, sampler or Sampler(None, None, None), draft_logits
     vocabulary = Vocabulary(axis_name)
-    if (backend == "xla" and axis_name is None) or rule == "block":
-        p, q = jax.tree.map(vocabulary.gather, (logits, draft_logits))
-        return reference.verify(p, *arguments, q)
+    chosen = _checked_ids(ids, logits, vocabulary)
+    return _verify(arguments, rule, chosen, vocabulary, backend, interpret)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def _verify(
+    arguments: tuple[Array, Array, Array, Array, Sampler, Array | None],
+    rule: Rule,
+    ids: tuple[int, ...] | None,
+    vocabulary: Vocabulary,
+    backend: Resolved,
+    interpret: bool,
+) -> Verdict:
+    p, drafts, lengths, keys, sampler, q = arguments
+    if (backend == "xla" and vocabulary.axis_name is None) or rule == "block":
+        p, q = jax.tree.map(vocabulary.gather, (p, q))
+        return reference.verify(p, drafts, lengths, keys, rule, sampler, q, ids)
     run = vocabulary.numbered(runner(backend, interpret))
-    return streamed.verify(run, vocabulary, logits, *arguments, draft_logits)
+    return streamed.verify(run, vocabulary, p, drafts, lengths, keys, rule, sampler, q, ids)
+
+
+def _checked_ids(
+    ids: Sequence[int] | None, logits: Array, vocabulary: Vocabulary
+) -> tuple[int, ...] | None:
+    vocab = logits.shape[-1] * vocabulary.shares
+    if ids is not None and not all(0 <= token < vocab for token in ids):
+        raise ValueError(f"ids must lie from 0 to {vocab - 1}, not {ids}")
+    return None if ids is None else tuple(sorted({*map(int, ids)}))

@@ -39,12 +39,12 @@ def verify(
     rule: Rule,
     sampler: Sampler,
     q_logits: Array | None,
+    ids: tuple[int, ...] | None = None,
 ) -> Verdict:
     """Applies `rule`. The arguments are those of `pallas_kernels.verify`."""
     logits, logsumexp = sampler(raw), probe(raw).logsumexp
     if rule == "greedy":
-        certain = jnp.zeros_like(logsumexp), jnp.ones(logsumexp.shape, jnp.int32)
-        return Verdict(*match(drafts, lengths, probe(logits).argmax), *certain, logsumexp)
+        return greedy(drafts, lengths, probe(logits).argmax, logsumexp, ids)
     if rule == "coupled":
         accepted, token = match(drafts, lengths, noise.sample(logits, keys))
     else:
@@ -52,7 +52,20 @@ def verify(
         accepted = count_accepted(noise.coins(keys[:, :-1]), chances.keep, rule)
         token = noise.resample(jnp.log(chances.residual[rows, accepted]), keys[rows, accepted])
     support = (logits > -jnp.inf).sum(axis=-1, dtype=jnp.int32)
-    return Verdict(accepted, token, probe(logits).entropy, support, logsumexp)
+    entropy, mode_mass, argmax, *_ = probe(logits)
+    mass = None if ids is None else jax.nn.softmax(logits)[..., jnp.int32(ids)].sum(axis=-1)
+    return Verdict(accepted, token, entropy, support, logsumexp, mode_mass, argmax, mass)
+
+
+def greedy(
+    drafts: Array, lengths: Array, argmax: Array, logsumexp: Array, ids: tuple[int, ...] | None
+) -> Verdict:
+    """The verdict of a distribution that is all on `argmax` [B, K + 1]."""
+    mass = None if ids is None else jnp.float32(jnp.isin(argmax, jnp.int32(ids)))
+    one, zero = jnp.ones_like(logsumexp), jnp.zeros_like(logsumexp)
+    return Verdict(
+        *match(drafts, lengths, argmax), zero, jnp.int32(one), logsumexp, one, argmax, mass
+    )
 
 
 def match(drafts: Array, lengths: Array, own: Array) -> tuple[Array, Array]:

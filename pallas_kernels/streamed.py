@@ -6,6 +6,7 @@ R is the rows of logits, and V this device's share of the `vocabulary`, whose id
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -60,14 +61,14 @@ def verify(
     rule: Rule,
     sampler: Sampler,
     q_logits: Array | None,
+    ids: tuple[int, ...] | None = None,
 ) -> Verdict:
     """`greedy`, `coupled` or `rejection`. The arguments are those of `pallas_kernels.verify`."""
     shape, flat = logits.shape[:2], logits.reshape(-1, logits.shape[-1])
     raw = probe(run, vocabulary, flat, jnp.float32(1))
+    argmax, logsumexp = raw.argmax.reshape(shape), raw.logsumexp.reshape(shape)
     if rule == "greedy":
-        entropy, support = jnp.zeros(shape), jnp.ones(shape, jnp.int32)
-        accepted, token = reference.match(drafts, lengths, raw.argmax.reshape(shape))
-        return Verdict(accepted, token, entropy, support, raw.logsumexp.reshape(shape))
+        return reference.greedy(drafts, lengths, argmax, logsumexp, ids)
     p = filters.apply(run, vocabulary, flat, vocabulary.take(flat, raw.argmax), sampler)
     total, entropy, support, drawn = _summary(
         run, vocabulary, flat, p, keys.ravel() if rule == "coupled" else None
@@ -76,7 +77,10 @@ def verify(
         accepted, token = reference.match(drafts, lengths, drawn.reshape(shape))
     else:
         accepted, token = _reject(run, vocabulary, flat, p, total, drafts, lengths, keys, q_logits)
-    return Verdict(accepted, token, *(x.reshape(shape) for x in (entropy, support, raw.logsumexp)))
+    chosen = (vocabulary.take(flat, jnp.full(len(flat), token)) for token in ids or ())
+    mass = None if ids is None else sum(jnp.exp(p.log_weight(x)) for x in chosen) / total
+    found = Verdict(accepted, token, entropy, support, logsumexp, 1 / total, argmax, mass)
+    return Verdict(accepted, token, *jax.tree.map(lambda x: x.reshape(shape), found[2:]))
 
 
 def _summary(

@@ -28,3 +28,6 @@ class Verdict(NamedTuple):
     entropy: Array  # [B, K + 1] float32, after temperature and filters
     support: Array  # [B, K + 1] int32, tokens that survive them
     logsumexp: Array  # [B, K + 1] float32, before them; NaN for a row that is no distribution
+    mode_mass: Array  # [B, K + 1] float32, the largest probability after them
+    argmax: Array  # [B, K + 1] int32, its token
+    mass: Array | None = None  # [B, K + 1] float32, that of the given ids together after them

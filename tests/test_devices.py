@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from meridian_jax.scheduler import Fixed
 
 FULL = bool(os.environ.get("MERIDIAN_TEST_ALL_LAYERS"))
 VOCAB, DEPTH, LAYERS = QWEN3_4B.vocab_size, 7, QWEN3_4B.num_layers if FULL else 2
+CAPACITY = 1024 if FULL else 8192  # With two layers, each array of the cache outweighs the logits.
 SAMPLER = QWEN3_SAMPLING.sampler()
 Shape = jax.ShapeDtypeStruct
 
@@ -41,7 +43,9 @@ def step_arguments(backend, batch, monkeypatch, mesh=None):
     plan = Plan(
         vocab_size=VOCAB, policy=Fixed(DEPTH), backend=backend, strict_depth=strict, mesh=mesh
     )
-    return weights, jax.eval_shape(lambda w: empty_state(w, plan, SAMPLER, batch, 1024), weights)
+    return weights, jax.eval_shape(
+        lambda w: empty_state(w, plan, SAMPLER, batch, CAPACITY), weights
+    )
 
 
 def kernels(backend, batch):
@@ -104,9 +108,16 @@ def test_the_tpu_compiler_takes_the_step_and_updates_the_cache_in_place(
     memory = compiled.memory_analysis()
     cache = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(state.caches))
     assert memory.alias_size_in_bytes >= cache / mesh.size
-    logits = batch * (DEPTH + 1) * VOCAB * 4
-    assert memory.temp_size_in_bytes < (logits + cache / min(LAYERS * 2, 8)) / mesh.size
+    assert memory.temp_size_in_bytes < cache / mesh.size / 4  # With two layers, one of its arrays.
     assert ("all-reduce" in compiled.as_text()) == (mesh.size > 1)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("backend", "platform"), [("gpu", "cuda"), ("tpu", "tpu")])
+def test_the_kernels_lower_on_any_supported_jax(backend, platform):
+    *_, (function, arguments) = kernels(backend, 1)
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,))
+    assert re.search("custom_call @(mosaic_gpu|tpu_custom_call)", lowered.as_text())
 
 
 @pytest.mark.kernels

@@ -123,7 +123,11 @@ def test_verify_matches_a_float64_loop_on_the_same_keys(
     gumbel = jax.jit(jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, (vocab,)))))
     greedy, lengths = rule == "greedy", np.int32([2, 2, 1, 0, 2] * 3)[:batch]
     exact = logits.astype(np.float64)
-    p, support = (np.eye(1, vocab), 1) if greedy else filtered(logits, sampling)
+    p, support = (
+        (exact.argmax(axis=-1)[..., None] == np.arange(vocab), 1)
+        if greedy
+        else filtered(logits, sampling)
+    )
     q_logits = np.float32(exact[:, :2].clip(-30, 30) + rng.normal(size=(batch, depth, vocab)))
     with np.errstate(divide="ignore"):
         own = (exact if greedy else np.log(p) + np.array(gumbel(keys))).argmax(axis=-1)
@@ -137,7 +141,7 @@ def test_verify_matches_a_float64_loop_on_the_same_keys(
         else drafts[..., None] == np.arange(vocab)
     )
 
-    found = compiled(pallas_kernels.verify, backend, rule=rule)(
+    found = compiled(pallas_kernels.verify, backend, rule=rule, ids=[0, vocab - 1])(
         logits,
         drafts,
         lengths,
@@ -163,10 +167,11 @@ def test_verify_matches_a_float64_loop_on_the_same_keys(
                 token = np.argmax(np.log(residual) + fresh[row, accepted])
         assert (found.accepted[row], found.token[row]) == (accepted, token)
     assert 0 < found.accepted.sum() < lengths.sum()
-    np.testing.assert_allclose(
-        found.entropy, np.broadcast_to(stats.entropy(p, axis=-1), (batch, 3)), atol=1e-4
-    )
+    np.testing.assert_allclose(found.entropy, stats.entropy(np.float64(p), axis=-1), atol=1e-4)
     np.testing.assert_array_equal(found.support, support)
+    np.testing.assert_array_equal(found.argmax, exact.argmax(axis=-1))
+    np.testing.assert_allclose(found.mode_mass, p.max(axis=-1), atol=1e-5)
+    np.testing.assert_allclose(found.mass, p[..., [0, -1]].sum(axis=-1), atol=1e-5)
     np.testing.assert_allclose(found.logsumexp, special.logsumexp(exact, axis=-1), 1e-5, 1e-6)
 
 
@@ -184,6 +189,20 @@ def test_a_split_vocabulary_changes_no_verdict(backend, rule):
         for name in (backend, "xla")
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), ours, theirs)
+
+
+@pytest.mark.parametrize("backend", SUITE)
+@pytest.mark.parametrize("vocab", [49_152, 128_256])
+def test_qwen3s_filters_match_a_sort(backend, vocab):
+    logits = np.float32(2 * np.random.default_rng(0).normal(size=(1, 1, vocab)))
+    keys, sampling = jax.random.key(3)[None, None], Sampling(0.6, 20, 0.95)
+    found = compiled(pallas_kernels.verify, backend, rule="coupled")(
+        logits, np.zeros((1, 0), np.int32), np.int32([0]), keys, sampler=sampling.sampler()
+    )
+    p, support = filtered(logits, sampling)
+    scores = np.where(p > 0, logits / 0.6 + jax.random.gumbel(keys[0, 0], (vocab,)), -np.inf)
+    assert (found.token, found.support) == (scores.argmax(), support)
+    np.testing.assert_allclose(found.entropy, stats.entropy(p, axis=-1), atol=1e-4)
 
 
 def test_filters_search_the_whole_row_only_if_a_lane_overflows_its_shortlist():
@@ -236,6 +255,8 @@ def test_a_named_back_end_never_falls_back():
     assert pallas_kernels.resolve_backend("auto") == "xla"
     with pytest.raises(ValueError, match="interpret"):
         pallas_kernels.probe(np.zeros((1, 3)), backend="tpu")
+    with pytest.raises(ValueError, match="above 0"):
+        pallas_kernels.probe(np.zeros((1, 3)), temperature=-1)
     with pytest.raises(ValueError, match="cuda"):
         pallas_kernels.probe(np.zeros((1, 3)), backend="cuda")
     with pytest.raises(ValueError, match="no gpu kernel"):

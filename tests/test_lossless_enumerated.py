@@ -13,6 +13,7 @@ from scipy import stats
 import pallas_kernels
 from meridian_jax import scheduler
 from meridian_jax.scheduler import Observation, Outcome, Phase
+from meridian_jax.scheduler.revising import schedule
 from pallas_kernels import reference
 
 V, K, NEW_TOKENS = 3, 3, 5
@@ -22,7 +23,19 @@ DRAFTERS = {
     "perfect": P,
     "deterministic": np.eye(V)[[1, 2, 2]],
 }
+COSTS = scheduler.Costs(depths=range(4), draft_us=[[0, 1, 2, 3]], verify_us=[[100, 115, 140, 160]])
+
+
+class Peeking(scheduler.Fixed):
+    """Tries to drop every draft once a later confidence has given the first away."""
+
+    def revise(self, state, seen, progress):
+        return jnp.where(progress.confidence[:, 1] > 0.55, 0, K)
+
+
 POLICIES = {
+    "adaptive": scheduler.SpeculationConfig(policy="adaptive", baseline_proposal_len=K),
+    "peeking": Peeking(K),
     "fixed": scheduler.SpeculationConfig(policy="fixed", baseline_proposal_len=K),
     # Touchy, so that pauses, bypasses and the entropy ceiling all occur within five tokens.
     "guarded": scheduler.SpeculationConfig(
@@ -40,15 +53,18 @@ def chance(table, anchor, tokens):
     return np.prod([table[a, b] for a, b in itertools.pairwise((anchor, *tokens))])
 
 
+CHAINS = np.array(list(itertools.product(range(V), repeat=K)))
+
+
 @functools.cache
-def one_cycle(rule, drafter, anchor, depth):
-    """The chance of each tuple of committed tokens."""
+def one_cycle(rule, drafter, anchor, depths):
+    """The chance of each depth and tuple of committed tokens, given a depth for each of CHAINS."""
     q, found = DRAFTERS[drafter], collections.Counter()
     passes = np.array(list(itertools.product([True, False], repeat=K)))
-    for drafts in itertools.product(range(V), repeat=depth):
+    for drafts, depth in zip(CHAINS.tolist(), depths, strict=True):
         if not (drafted := chance(q, anchor, drafts)):
             continue
-        block = np.array([[anchor, *drafts, *[0] * (K - depth)]])
+        block = np.array([[anchor, *drafts]])
         q_logits = None if drafter == "deterministic" else jnp.log(q[block[:, :-1]])
         odds = odds_of(jnp.log(P[block]), block[:, 1:], np.array([depth]), rule, q_logits)
         keep, residual = (np.float64(x[0]) for x in jax.device_get(odds))
@@ -56,13 +72,21 @@ def one_cycle(rule, drafter, anchor, depth):
         weights = np.where(passes, keep, 1 - keep).prod(axis=1)
         for n, weight in zip(count_accepted(coins, keep, rule).tolist(), weights, strict=True):
             for token, share in enumerate(residual[n] / residual[n].sum()):
-                found[(*drafts[:n], token)] += drafted * weight * share
+                found[depth, (*drafts[:n], token)] += drafted * weight * share
     return {tokens: p for tokens, p in found.items() if p > 1e-12}
 
 
 def whole_responses(rule, drafter, policy):
     """The chance of each response, and the depths that were chosen on the way."""
-    decide, update, found, depths = jax.jit(policy.decide), jax.jit(policy.update), {}, set()
+    update, found, depths = jax.jit(policy.update), {}, set()
+    unknown, peaks = np.full((1, K), np.nan, np.float32), np.float32(DRAFTERS[drafter].max(axis=1))
+
+    @jax.jit
+    def decide(state, seen, room, confidences):
+        decision, reviser = schedule(policy, state, seen, room)
+        if reviser is None:
+            return jnp.repeat(decision.depth, len(CHAINS))
+        return jax.vmap(lambda c: reviser.settle(decision.depth, c[None], K)[0][0])(confidences)
 
     def walk(text, state, weight):
         if (room := NEW_TOKENS + 2 - len(text)) == 0:
@@ -72,10 +96,11 @@ def whole_responses(rule, drafter, policy):
         seen = Observation(
             np.int32([Phase.OUTPUT]), np.float32([stats.entropy(last)]), np.int32([V])
         )
-        depths.add(depth := decide(state, seen).depth.item())
-        depth = min(depth, room - 1)
-        for tokens, p in one_cycle(rule, drafter, text[-1], depth).items():
-            outcome = Outcome(np.int32([depth]), np.int32([len(tokens) - 1]))
+        confidences = peaks[np.insert(CHAINS[:, :-1], 0, text[-1], axis=1)]
+        chosen = tuple(decide(state, seen, min(room - 1, K), confidences).tolist())
+        depths.update([frozenset(chosen)] * (room > 1))
+        for (depth, tokens), p in one_cycle(rule, drafter, text[-1], chosen).items():
+            outcome = Outcome(np.int32([depth]), np.int32([len(tokens) - 1]), seen, unknown)
             walk(text + tokens, update(state, outcome), weight * p)
 
     walk((1, 0), policy.init(1), 1.0)
@@ -86,16 +111,21 @@ def whole_responses(rule, drafter, policy):
 @pytest.mark.parametrize("drafter", DRAFTERS)
 @pytest.mark.parametrize("rule", ["rejection", "block"])
 def test_every_response_has_the_targets_probability(rule, drafter, policy):
-    made = scheduler.make_policy(POLICIES[policy], deterministic=drafter == "deterministic")
+    deterministic, made = drafter == "deterministic", POLICIES[policy]
+    if policy != "peeking":
+        made = scheduler.make_policy(made, deterministic=deterministic, costs=COSTS)
     found, depths = whole_responses(rule, drafter, made)
     for response in itertools.product(range(V), repeat=NEW_TOKENS):
         assert found.get(response, 0) == pytest.approx(chance(P, 0, response), abs=1e-6)
-    assert (0 in depths) == (policy == "guarded" and drafter != "perfect")
+    if policy in ("fixed", "guarded"):
+        assert ({0} in depths) == (policy == "guarded" and drafter != "perfect")
+    elif not deterministic:
+        assert max(map(len, depths)) > 1  # The drafts did change the depth.
 
 
 def test_block_accepts_more_than_rejection():
     def mean_length(rule):
-        return sum(len(t) * p for t, p in one_cycle(rule, "sampling", 0, K).items())
+        return sum(len(t) * p for (_, t), p in one_cycle(rule, "sampling", 0, (K,) * V**K).items())
 
     assert mean_length("block") > mean_length("rejection") + 0.01
 

@@ -117,6 +117,7 @@ def test_two_processes_give_the_recorded_tokens_and_one_prints(first_layers):
         ("--mesh=1x3", "4 heads in 2 groups cannot be split evenly over 3"),
         ("--process_id=1", "need --coordinator"),
         ("--coordinator=127.0.0.1:1", "needs a --mesh"),
+        ("--mesh=2x2 --coordinator=127.0.0.1:99999", "the port"),
         ("--mesh=2x2 --coordinator=nowhere", "HOST:PORT"),
         ("--mesh=2x2 --coordinator=127.0.0.1:1 --num_processes=2 --process_id=2", "from 0 to 1"),
     ],
@@ -130,3 +131,5 @@ def test_a_mesh_of_your_own_needs_both_axes():
     assert Decoder(THINKER, mesh=jax.make_mesh((2, 2), ("data", "model"))).models.mesh.size == 4
     with pytest.raises(InputError, match="axes must be"):
         Decoder(THINKER, mesh=jax.make_mesh((4,), ("x",)))
+    with pytest.raises(InputError, match="axes must be"):
+        Checkpoint.open(THINKER).load(mesh=jax.make_mesh((2, 2), ("model", "data")))

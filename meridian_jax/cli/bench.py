@@ -12,11 +12,9 @@ import tqdm
 from absl import flags
 
 from meridian_jax.cli import decoding_flags, device_flags
-from meridian_jax.errors import InputError, naming
+from meridian_jax.errors import InputError
 from meridian_jax.measuring import bench, bench_kernels, bench_steps
 from meridian_jax.scheduler.config import PolicyName
-
-running = device_flags.hosts
 
 _DEVICE_FLAGS = "kernels", "steps", "batch_sizes", "repeats", "backend", "json"
 _progress = functools.partial(tqdm.tqdm, unit="trial", leave=False, disable=None)
@@ -47,16 +45,19 @@ def run(values: flags.FlagValues) -> int:
         raise InputError("--batch_sizes goes with --kernels or --steps; prompts take --batch_size")
     options, prompts = decoding_flags.options(values), decoding_flags.prompts(values)
     modes = _modes(values)
-    report = bench(
-        decoding_flags.decoder(values),
-        prompts,
-        modes,
-        repeats=2 if values.repeats is None else values.repeats,
-        rounding=values.rounding,
-        progress=_progress,
-        **options,
-    )
-    print(json.dumps(report.to_json()) if values.json else report)
+    size = values.batch_size
+    with device_flags.hosts(values):
+        decoder = decoding_flags.decoder(values)
+        report = bench(
+            decoder,
+            prompts,
+            modes,
+            repeats=2 if values.repeats is None else values.repeats,
+            rounding=values.rounding,
+            progress=_progress,
+            **decoding_flags.with_costs(decoder, prompts, options, lambda n: (n, n % size or size)),
+        )
+        print(json.dumps(report.to_json()) if values.json else report)
     return 0
 
 
@@ -69,8 +70,7 @@ def _time_device(values: flags.FlagValues) -> int:
     if values.repeats is not None:
         keywords["repeats"] = values.repeats
     if values.batch_sizes is not None:
-        with naming("--batch_sizes"):
-            keywords["batch_sizes"] = [int(size) for size in values.batch_sizes]
+        keywords["batch_sizes"] = decoding_flags.integers(values, "batch_sizes")
     timers = [bench_kernels] * values.kernels + [
         functools.partial(bench_steps, mesh=mesh)
     ] * values.steps
@@ -81,11 +81,11 @@ def _time_device(values: flags.FlagValues) -> int:
 
 
 def _modes(values: flags.FlagValues) -> dict[str, dict[str, Any]]:
-    policies = [values.policy] if values.policy else get_args(PolicyName)
+    every = [name for name in get_args(PolicyName) if name != "adaptive" or values.costs]
+    policies = [values.policy] if values.policy else every
     if not values.depths:
         return {policy: {"policy": policy} for policy in policies}
     if values.depth is not None:
         raise InputError("give either --depth or --depths")
-    with naming("--depths"):
-        depths = [int(depth) for depth in values.depths]
+    depths = decoding_flags.integers(values, "depths") or []
     return {f"{p} {depth}": {"policy": p, "depth": depth} for p in policies for depth in depths}

@@ -3,18 +3,23 @@
 import dataclasses
 import datetime
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
+import tqdm
 from absl import flags
 
 from meridian_jax.cli import device_flags
 from meridian_jax.decoding import Decoder, Options
+from meridian_jax.decoding.job import Job
 from meridian_jax.decoding.options import RuleName
 from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName
 from meridian_jax.errors import InputError, check_int, naming
 from meridian_jax.prompts import Prompt, read_prompts
 from meridian_jax.scheduler.config import PolicyName
 from pallas_kernels import Backend
+
+profiling = functools.partial(tqdm.tqdm, desc="Profiling", unit="run", leave=False, disable=None)
 
 
 def define(values: flags.FlagValues) -> None:
@@ -60,6 +65,7 @@ def define(values: flags.FlagValues) -> None:
 
     text("config", None, "A TOML file of scheduler settings. Flags override it.")
     choice("policy", None, get_args(PolicyName), "How to choose depth. By default, guarded.")
+    text("costs", None, "The cost table for adaptive. By default it is profiled once, and kept.")
     integer("depth", None, "The baseline depth. By default 7, or a measured one if there is one.")
     choice("rule", Options.rule, get_args(RuleName), "How drafts are verified when sampling.")
     boolean("strict", Options.strict, "Give every pass one shape: slower, but no near tie flips.")
@@ -82,10 +88,21 @@ def prompts(values: flags.FlagValues) -> list[Prompt]:
     return [prompt for path in paths for prompt in read_prompts(path)[: values.rows]]
 
 
+def integers(values: flags.FlagValues, name: str) -> list[int] | None:
+    """The value of a flag that lists integers."""
+    with naming(f"--{name}"):
+        return None if (items := values[name].value) is None else [int(item) for item in items]
+
+
+def fields(values: flags.FlagValues) -> dict[str, Any]:
+    """The flags that are named after a field of `Options`."""
+    names = [field.name for field in dataclasses.fields(Options) if field.name in values]
+    return {name: values[name].value for name in names}
+
+
 def options(values: flags.FlagValues) -> dict[str, Any]:
     """The keyword arguments of `Options`, checked."""
-    names = [field.name for field in dataclasses.fields(Options) if field.name in values]
-    keywords: dict[str, Any] = {name: values[name].value for name in names}
+    keywords = fields(values)
     with naming("--date"):
         keywords["date"] = datetime.date.fromisoformat(values.date)
     markers = values.think_start, values.think_end
@@ -101,3 +118,24 @@ def decoder(values: flags.FlagValues) -> Decoder:
     return Decoder(
         values.target, values.drafter, dtype=values.dtype, mesh=device_flags.mesh(values)
     )
+
+
+def with_costs(
+    decoder: Decoder,
+    prompts: list[Prompt],
+    keywords: dict[str, Any],
+    batches: Callable[[int], Iterable[int]] = lambda responses: [responses],
+) -> dict[str, Any]:
+    """`keywords`, with the kept cost table if they are for `adaptive` and name none.
+
+    `batches` gives the sizes of the jobs that this many responses will be decoded in.
+    """
+    settings, pair = Options(**keywords), decoder.models
+    adaptive = settings.speculation(pair.default_config()).policy == "adaptive"
+    if not (adaptive and pair.has_drafter and settings.depth != 0) or settings.costs is not None:
+        return keywords
+    from meridian_jax.measuring.profiling import kept_profile  # Its package is slow to import.
+
+    checked = Job(pair, prompts, dataclasses.replace(settings, policy="fixed"))
+    sizes = sorted({settings.rows_for(count) for count in batches(len(checked.requests))})
+    return keywords | {"costs": kept_profile(decoder, sizes, progress=profiling, **keywords)}

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from absl import flags
 
-from meridian_jax.errors import InputError, check_int
+from meridian_jax.errors import InputError, check_int, naming
 
 
 def define(values: flags.FlagValues) -> None:
@@ -43,7 +43,8 @@ def hosts(values: flags.FlagValues) -> Iterator[None]:
     if (arguments := _joining(values)) is None:
         yield
         return
-    jax.distributed.initialize(**arguments)
+    with naming("--coordinator"):
+        jax.distributed.initialize(**arguments)
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)  # Libraries of collectives greet each other on standard output.
@@ -71,6 +72,7 @@ def _joining(values: flags.FlagValues) -> dict[str, Any] | None:
         return {}
     if not re.fullmatch(r"\S+:\d{1,5}", address):
         raise InputError(f"--coordinator must be HOST:PORT or auto, not {address!r}")
+    check_int("the port of --coordinator", int(address.rpartition(":")[2]), 1, 65535)
     check_int("--num_processes", count, 1)
     check_int("--process_id", index, 0, count - 1)
     return {

@@ -14,8 +14,6 @@ from meridian_jax.cli import decoding_flags, device_flags
 from meridian_jax.decoding import Options, Response
 from meridian_jax.decoding.job import Job
 
-running = device_flags.hosts
-
 
 def define_flags(values: flags.FlagValues) -> None:
     """Adds this command's flags."""
@@ -28,8 +26,14 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> int:
     """Text goes to standard output and figures to standard error. 1 means a response failed."""
-    options, prompts = Options(**decoding_flags.options(values)), decoding_flags.prompts(values)
-    job = Job(decoding_flags.decoder(values).models, prompts, options)
+    keywords, prompts = decoding_flags.options(values), decoding_flags.prompts(values)
+    with device_flags.hosts(values):
+        decoder = decoding_flags.decoder(values)
+        options = Options(**decoding_flags.with_costs(decoder, prompts, keywords))
+        return _decode(Job(decoder.models, prompts, options), options, values)
+
+
+def _decode(job: Job, options: Options, values: flags.FlagValues) -> int:
     several, failed = len(job.requests) > 1, False
     live = not values.json and (options.batch_size == 1 or not several)
     if sys.stderr.isatty():

@@ -1,6 +1,5 @@
 """Chooses the command, parses its flags, and turns bad input into one message and status 2."""
 
-import contextlib
 import importlib
 import io
 import os
@@ -15,7 +14,7 @@ from meridian_jax.errors import InputError, check_choice
 from meridian_jax.terminal import printable
 from meridian_jax.version import __version__
 
-_COMMANDS = "generate", "bench", "record", "report"
+_COMMANDS = "generate", "bench", "profile", "record", "report", "replay"
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 
@@ -55,8 +54,7 @@ def _run(arguments: list[str]) -> int:
         raise InputError(f"--flagfile is not UTF-8 text: {error}") from error
     if extra and not getattr(command, "TAKES_FILES", False):
         raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
-    with getattr(command, "running", contextlib.nullcontext)(values):
-        return command.run(values, *extra)
+    return command.run(values, *extra)
 
 
 def _module(command: str) -> ModuleType:

@@ -51,8 +51,10 @@ def run(values: flags.FlagValues) -> int:
     options = decoding_flags.options(values)
     given = values.prompt or values.prompts
     prompts = decoding_flags.prompts(values) if given else starter_prompts(values.rows)
+    decoder = decoding_flags.decoder(values)
+    options = decoding_flags.with_costs(decoder, prompts, options)
     done = record(
-        decoding_flags.decoder(values),
+        decoder,
         prompts,
         values.out,
         control_out=values.control_out,

@@ -9,11 +9,18 @@ from typing import Any
 import jax
 
 
+def cache_folder() -> Path:
+    """~/.cache/meridian, or its like under XDG_CACHE_HOME."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meridian"
+
+
 def cache_programs_on_disk() -> None:
-    """Points JAX's compilation cache at ~/.cache/meridian, unless it already has a folder."""
-    if jax.config.jax_compilation_cache_dir is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "meridian"))
+    """Points JAX's compilation cache at ~/.cache/meridian, unless it already has a folder.
+
+    Not on several hosts: only the first writes it, and the others would compile without that one.
+    """
+    if jax.config.jax_compilation_cache_dir is None and not jax.distributed.is_initialized():
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
 
 
 @functools.cache

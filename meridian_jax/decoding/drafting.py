@@ -14,14 +14,16 @@ from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.state import State
 from meridian_jax.drafters import Context, Drafter, Proposal
 from meridian_jax.errors import InputError
+from meridian_jax.scheduler.revising import Reviser
 
 
 class Drafts(NamedTuple):
     """A proposal that is safe to verify."""
 
     block: Array  # [B, K + 1] int32, the anchor and then the drafts
+    wanted: Array  # [B] int32, the depth that the policy ended on
     lengths: Array  # [B] int32, how many drafts are real
-    confidence: Array  # [B, K] float32, NaN if the drafter gives none
+    confidence: Array  # [B, K] float32, NaN if the drafter gives none or made no such draft
     logits: Array | None  # [B, K, V], if the drafts were sampled and the rule reads them
     cut: Array  # [B] bool, an id outside the vocabulary ended the chain
     fault: Array  # [B] bool, that, or a confidence outside [0, 1]
@@ -32,7 +34,9 @@ class Drafts(NamedTuple):
         return self.cut & (self.logits is not None)
 
 
-def draft(drafter: Drafter | None, state: State, depth: Array, keys: Array) -> tuple[Any, Drafts]:
+def draft(
+    drafter: Drafter | None, state: State, depth: Array, keys: Array, reviser: Reviser | None = None
+) -> tuple[Any, Drafts]:
     """Asks for `depth` [B] drafts, if any row wants one. Returns the drafter's new state too."""
     rows, deepest = state.rows, state.plan.deepest
     anchor = jnp.take_along_axis(rows.tokens, rows.length[:, None] - 1, axis=1)
@@ -41,16 +45,25 @@ def draft(drafter: Drafter | None, state: State, depth: Array, keys: Array) -> t
         jnp.tile(anchor, deepest + 1),
         jnp.full((len(depth), deepest), np.float32("nan")),
     )
-    nothing = Drafts(block, jnp.zeros_like(depth), unknown, None, false, false)
+    nothing = Drafts(block, depth, jnp.zeros_like(depth), unknown, None, false, false)
     if drafter is None or deepest == 0:
         return state.caches.drafter, nothing
 
     @jax.jit  # So that finding its shapes and running it trace it once.
     def propose(drafter_state: Any) -> tuple[Any, Drafts]:
         draw = functools.partial(_draw, state, keys)
-        context = Context(rows.tokens, rows.length, depth, deepest, state.plan.vocab_size, draw)
+        revise = None if reviser is None else reviser.revise
+        context = Context(
+            rows.tokens, rows.length, depth, deepest, state.plan.vocab_size, draw, revise
+        )
         drafter_state, proposal = drafter.propose(drafter_state, context)
-        return drafter_state, _checked(drafter, proposal, state, anchor, depth)
+        if reviser is None:
+            return drafter_state, _checked(drafter, proposal, state, anchor, depth)
+        if proposal.revised is None:
+            drafts = _checked(drafter, proposal, state, anchor, depth)
+            return drafter_state, _trimmed(drafts, reviser, proposal.confidence is not None)
+        revised = jnp.clip(proposal.revised.astype(jnp.int32), 0, reviser.most)
+        return drafter_state, _checked(drafter, proposal, state, anchor, revised)
 
     logits = jax.tree.map(jnp.zeros_like, propose.eval_shape(state.caches.drafter)[1].logits)
     skipped = state.caches.drafter, nothing._replace(logits=logits)
@@ -70,7 +83,7 @@ def _draw(state: State, keys: Array, logits: Array, index: Array) -> tuple[Array
 def _checked(
     drafter: Drafter, proposal: Proposal, state: State, anchor: Array, depth: Array
 ) -> Drafts:
-    name = drafter.name
+    name, wanted = drafter.name, depth
     shape, vocab = (len(depth), state.plan.deepest), state.plan.vocab_size
     chex.assert_shape(proposal.tokens, shape, custom_message=f"{name}: Proposal.tokens")
     sampled = state.rule in ("rejection", "block") and not drafter.deterministic
@@ -94,9 +107,22 @@ def _checked(
         confidence = proposal.confidence.astype(jnp.float32)
         chex.assert_shape(confidence, shape, custom_message=f"{name}: Proposal.confidence")
         faulty |= ~((confidence >= 0) & (confidence <= 1))
+        if proposal.revised is None:  # Otherwise it marks what it made, which may be one more.
+            confidence = jnp.where(offered, confidence, jnp.nan)
     usable = jnp.cumprod(offered & valid, axis=1, dtype=jnp.int32)
     tokens = jnp.where(usable, proposal.tokens.astype(jnp.int32), anchor)
     block = jnp.concatenate([anchor, tokens], axis=1)
     lengths = usable.sum(axis=1, dtype=jnp.int32)
     fault = (offered & faulty).any(axis=1)
-    return Drafts(block, lengths, confidence, logits, lengths < depth, fault)
+    return Drafts(block, wanted, lengths, confidence, logits, lengths < depth, fault)
+
+
+def _trimmed(drafts: Drafts, reviser: Reviser, confident: bool) -> Drafts:
+    """Lets the policy decline drafts that were all made at once."""
+    rounds = drafts.confidence.shape[1] if confident else 1
+    kept, _ = reviser._replace(most=drafts.lengths).settle(
+        drafts.lengths, drafts.confidence, rounds
+    )
+    return drafts._replace(
+        wanted=jnp.where(kept < drafts.lengths, kept, drafts.wanted), lengths=kept
+    )

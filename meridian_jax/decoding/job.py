@@ -19,7 +19,16 @@ from meridian_jax.decoding.transcript import Transcript
 from meridian_jax.errors import InputError, check_int, naming
 from meridian_jax.models.tokenizer import Encoded
 from meridian_jax.prompts import Content, Prompt
-from meridian_jax.scheduler import Fixed, Measured, Policy, Router, make_policy
+from meridian_jax.scheduler import (
+    Adaptive,
+    Costs,
+    CostTable,
+    Fixed,
+    Measured,
+    Policy,
+    Router,
+    make_policy,
+)
 
 _ERRORS = {
     Finish.ERROR: "the target's logits hold NaN or +inf, or are all -inf",
@@ -47,12 +56,12 @@ class Job:
     ) -> None:
         self._pair, self._options = pair, options
         self._sampling = options.sampling(pair.sampling)
-        self._config = options.speculation(pair.default_config)
-        self.plan = self._plan(dense)
+        self._config = options.speculation(pair.default_config(options.policy))
         if not isinstance(prompts, Iterable) or isinstance(prompts, str | Mapping):
             raise InputError(f"expected a list of prompts, not {prompts!r:.80}")
         self.prompts = self._requests([p if isinstance(p, Prompt) else Prompt(p) for p in prompts])
         self.requests = list(self.prompts)
+        self.plan = self._plan(dense)
         self._compile_seconds = 0.0
         self._provenance = {
             opening: pair.provenance(
@@ -83,7 +92,7 @@ class Job:
             self._pair.weights(drafting=self.plan.policy.max_depth > 0),
             self.plan,
             self._sampling.sampler(),
-            batch=options.batch_size if options.strict else min(options.batch_size, len(requests)),
+            batch=options.rows_for(len(requests)),
             capacity=capacity_for(max(request.limit for request in requests)),
             streaming=streaming or bool(stop),  # Only the host can read text.
         )
@@ -167,7 +176,7 @@ class Job:
         elif isinstance(options.policy, Policy):
             policy = options.policy
         else:
-            policy = make_policy(config, deterministic=pair.deterministic)
+            policy = make_policy(config, deterministic=pair.deterministic, costs=self._costs())
         one_text = options.rule == "coupled" or self._sampling.temperature == 0
         return Plan(
             vocab_size=pair.checkpoint.config.vocab_size,
@@ -176,10 +185,21 @@ class Job:
             router=self._router(),
             stop_ids=pair.tokenizer.stop_ids,
             strict_depth=max(config.max_proposal_len, policy.max_depth) if options.strict else None,
-            backend=choose_backend(options.backend, block=options.rule == "block" and not one_text),
+            backend=choose_backend(
+                options.backend, block=options.rule == "block" and not one_text, mesh=pair.mesh
+            ),
             mesh=pair.mesh,
+            passes=tuple(policy.costs.depths) if isinstance(policy, Adaptive) else None,
             dense=dense and one_text and isinstance(policy, Fixed),
         )
+
+    def _costs(self) -> Costs | None:
+        pair, options = self._pair, self._options
+        if self._config.policy != "adaptive" or not isinstance(options.costs, CostTable):
+            return None
+        run = pair.provenance(self._sampling, options.rule, thinking=False)
+        options.costs.check_applies_to(run, pair.setup(strict=options.strict))
+        return options.costs.for_batch(options.rows_for(max(len(self.requests), 1)))
 
     def _router(self) -> Router:
         if self._options.markers is not None:

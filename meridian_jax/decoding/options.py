@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int
-from meridian_jax.scheduler import Policy, SpeculationConfig, load_config
+from meridian_jax.scheduler import CostTable, Policy, SpeculationConfig, load_config, load_costs
 from meridian_jax.scheduler.config import MAX_DEPTH
 from pallas_kernels import Backend
 
@@ -36,7 +36,8 @@ class Options:
       strict: give every pass one shape, so that rounding cannot depend on the drafter or policy.
       backend: the implementation of verification: `auto`, `xla`, `tpu` or `gpu`.
       config: the scheduler's settings, or the path of a TOML file of them.
-      policy: overrides the config's: `fixed`, `guarded`, or a `Policy` of your own.
+      policy: overrides the config's: `fixed`, `guarded`, `adaptive`, or a `Policy` of your own.
+      costs: the cost table that `adaptive` needs, or the path of one.
       depth: overrides the config's baseline. 0 is plain decoding.
       chat: treat text as a user's message, if the model has a chat template.
       thinking: the template's `enable_thinking`. None leaves its default.
@@ -59,6 +60,7 @@ class Options:
     backend: Backend = "auto"
     config: SpeculationConfig | str | os.PathLike[str] | None = None
     policy: str | Policy | None = None
+    costs: CostTable | str | os.PathLike[str] | None = None
     depth: int | None = None
     chat: bool = True
     thinking: bool | None = None
@@ -94,6 +96,10 @@ class Options:
             object.__setattr__(self, "config", load_config(self.config))
         if not isinstance(self.config, SpeculationConfig | None):
             raise InputError(f"config must be a SpeculationConfig or a path, not {self.config!r}")
+        if isinstance(self.costs, str | os.PathLike):
+            object.__setattr__(self, "costs", load_costs(self.costs))
+        if not isinstance(self.costs, CostTable | None):
+            raise InputError(f"costs must be a CostTable or a path, not {self.costs!r}")
         self.sampling(Sampling())  # These two check the settings that they override.
         self.speculation(SpeculationConfig())
 
@@ -109,6 +115,10 @@ class Options:
         """`stop` as a sequence."""
         stop: Any = () if self.stop is None else self.stop
         return stop if isinstance(stop, list | tuple) else [stop]
+
+    def rows_for(self, responses: int) -> int:
+        """The batch that decodes this many."""
+        return self.batch_size if self.strict else min(self.batch_size, responses)
 
     def sampling(self, default: Sampling) -> Sampling:
         """`default`, with the settings that were given."""

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import os
+import platform
 from typing import Literal, TypeAlias, get_args
 
 import jax
@@ -68,14 +69,13 @@ class ModelPair:
         """Whether the text alone decides the drafts."""
         return isinstance(self._drafter, Drafter) and self._drafter.deterministic
 
-    @property
-    def default_config(self) -> SpeculationConfig:
-        """The scheduler's defaults, with a measured baseline where there is one."""
+    def default_config(self, policy: object = None) -> SpeculationConfig:
+        """The scheduler's defaults, with a measured baseline for a policy that cannot find one."""
         default_pair = (self.checkpoint.name, self.drafter_name) == (
             DEFAULT_TARGET,
             DEFAULT_DRAFTER,
         )
-        if default_pair and jax.default_backend() == "cpu":
+        if default_pair and jax.default_backend() == "cpu" and policy != "adaptive":
             return SpeculationConfig(baseline_proposal_len=DEFAULT_PAIR_CPU_DEPTH)
         return SpeculationConfig()
 
@@ -95,6 +95,17 @@ class ModelPair:
             rule=rule,
             device=jax.devices()[0].device_kind,
         )
+
+    def setup(self, *, strict: bool) -> dict[str, str]:
+        """What costs depend on, beyond their provenance."""
+        mesh = (1, 1) if self.mesh is None else self.mesh.shape.values()
+        return {
+            "dtype": self.dtype.name,
+            "jax": jax.__version__,
+            "host": f"{platform.machine()}, {os.cpu_count()} cores",
+            "mesh": "x".join(map(str, mesh)),
+            "passes": "strict" if strict else "by depth",
+        }
 
     def weights(self, *, drafting: bool = True) -> Weights:
         """Loads what has not been loaded, after checking the files of both."""

@@ -1,5 +1,6 @@
 """The compiled programs of one run, built before any clock starts."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,8 +14,9 @@ from meridian_jax.decoding.loop import loop
 from meridian_jax.decoding.prefill import Prefill
 from meridian_jax.decoding.state import Caches, Info, Plan, State, Weights
 from meridian_jax.decoding.step import step
-from meridian_jax.mesh import DATA, to_host
+from meridian_jax.mesh import rows_a_group, to_host
 from meridian_jax.models.linear import pass_options
+from meridian_jax.scheduler import Adaptive
 from pallas_kernels import Sampler
 
 _LEAST_CAPACITY = 512
@@ -54,7 +56,7 @@ class Programs:
         self._sampler = sampler
         self._parameters = sum(leaf.size for leaf in jax.tree.leaves(weights.target))
         self.prefill = Prefill(weights, capacity, plan.mesh)
-        rows = batch if plan.mesh is None else batch + -batch % plan.mesh.shape[DATA]
+        rows = math.prod(rows_a_group(plan.mesh, batch))
         self._start = _empty_state.lower(weights, plan, sampler, rows, capacity).compile()
         state = self._start.out_info
         row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), state.rows)
@@ -74,6 +76,8 @@ class Programs:
     def halving_pays(self, steps: int) -> bool:
         """Whether this many steps of half the batch repay a compile. Only a CPU feels idle rows."""
         plan = self._plan
+        if isinstance(plan.policy, Adaptive):  # Its costs are those of this batch.
+            return False
         if jax.default_backend() != "cpu" or plan.strict_depth is not None or plan.mesh is not None:
             return False
         return self._parameters * (self.batch // 2) * steps > _COMPILE_PRODUCTS
@@ -95,7 +99,7 @@ class Programs:
         return state, Info(*(field[: int(steps)] for field in to_host(log)))
 
     def _compile_advance(self, state: State) -> Callable[..., Any]:
-        options = pass_options(self._weights, self.batch)
+        options = pass_options(self._weights, rows_a_group(self._plan.mesh, self.batch)[0])
         if self.streaming:
             return compile_with(self._weights, step, state, options=options)
         return compile_with(self._weights, loop, state, np.int32(0), options=options)

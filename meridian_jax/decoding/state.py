@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from meridian_jax.drafters import Drafter
+from meridian_jax.mesh import make_mesh
 from meridian_jax.models import LanguageModel
 from meridian_jax.scheduler import Policy, Router
 from meridian_jax.scheduler.phase import RouterState
@@ -36,6 +37,7 @@ class Plan:
       router: the phase markers.
       stop_ids: tokens that end a response.
       strict_depth: if given, every pass of the target has room for exactly this many drafts.
+      passes: the depths to compile a pass for, below the deepest. By default 0, 1, 3, 7 and so on.
       dense: draft as the policy says, but verify nothing, so that every position gets a proposal.
       backend: the implementation of verification.
       interpret: run its kernel in Pallas's interpreter, which is for tests.
@@ -48,12 +50,15 @@ class Plan:
     router: Router = dataclasses.field(default_factory=Router)
     stop_ids: tuple[int, ...] = ()
     strict_depth: int | None = None
+    passes: tuple[int, ...] | None = None
     dense: bool = False
     backend: Backend = "auto"
     interpret: bool = False
     mesh: Mesh | None = None
 
     def __post_init__(self) -> None:
+        if self.mesh is not None:
+            object.__setattr__(self, "mesh", make_mesh(self.mesh))
         if self.strict_depth is not None and self.strict_depth < self.policy.max_depth:
             raise ValueError(f"{self.policy} drafts deeper than strict_depth = {self.strict_depth}")
 
@@ -68,7 +73,8 @@ class Plan:
         if self.strict_depth is not None:
             return (self.strict_depth,)
         deepest = 0 if self.dense else self.deepest
-        return (*(2**n - 1 for n in range(deepest.bit_length())), deepest)
+        passes = self.passes or tuple(2**n - 1 for n in range(deepest.bit_length()))
+        return (*(depth for depth in passes if depth < deepest), deepest)
 
 
 class Finish(enum.IntEnum):

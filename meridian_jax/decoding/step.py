@@ -11,8 +11,8 @@ from meridian_jax.decoding.keys import cycle_keys
 from meridian_jax.decoding.state import Caches, Finish, Info, Plan, Rows, State, Weights
 from meridian_jax.decoding.verifying import Verified, verify
 from meridian_jax.drafters import Block
-from meridian_jax.scheduler import Decision, Observation, Outcome
-from meridian_jax.scheduler.phase import is_decoding
+from meridian_jax.scheduler import Decision, Observation, Outcome, Phase
+from meridian_jax.scheduler.revising import schedule
 
 
 def step(weights: Weights, state: State) -> tuple[State, Info]:
@@ -33,8 +33,9 @@ def _step(weights: Weights, state: State) -> tuple[State, Info]:
     plan, before = state.plan, state.rows
     keys = cycle_keys(before.key, before.length, plan.deepest + 1, state.rule)
 
-    decision = _schedule(plan, before)
-    drafter_state, drafts = draft(weights.drafter, state, decision.depth, keys)
+    room = jnp.minimum(before.limit - before.length - 1, plan.policy.max_depth)
+    decision, reviser = schedule(plan.policy, before.policy, _observe(before), room)
+    drafter_state, drafts = draft(weights.drafter, state, decision.depth, keys, reviser)
     target_cache, verified = verify(weights.target, state, drafts, keys)
     rows, info = _commit(plan, before, decision, drafts, verified)
 
@@ -44,13 +45,9 @@ def _step(weights: Weights, state: State) -> tuple[State, Info]:
     return dataclasses.replace(state, rows=rows, caches=Caches(target_cache, drafter_state)), info
 
 
-def _schedule(plan: Plan, rows: Rows) -> Decision:
-    """The policy's depth, cut so that the drafts and the target's own token fit the budget."""
-    phase = rows.router.phase
-    decision = plan.policy.decide(rows.policy, Observation(phase, rows.entropy, rows.support))
-    room = jnp.minimum(rows.limit - rows.length - 1, plan.policy.max_depth)
-    drafting = is_decoding(phase) & (rows.finish == Finish.RUNNING)
-    return decision._replace(depth=jnp.where(drafting, jnp.clip(decision.depth, 0, room), 0))
+def _observe(rows: Rows) -> Observation:
+    phase = jnp.where(rows.finish == Finish.RUNNING, rows.router.phase, jnp.int32(Phase.COMPLETE))
+    return Observation(phase, rows.entropy, rows.support, rows.length)
 
 
 def _commit(
@@ -70,11 +67,13 @@ def _commit(
         entropy=verified.entropy[batch, verified.accepted],
         support=verified.support[batch, verified.accepted],
         router=router,
-        policy=plan.policy.update(rows.policy, Outcome(proposed, accepted)),
+        policy=plan.policy.update(
+            rows.policy, Outcome(proposed, accepted, _observe(rows), drafts.confidence)
+        ),
     )
     return after, Info(
         phase=rows.router.phase,
-        depth=decision.depth,
+        depth=drafts.wanted,
         basis=decision.basis,
         guard=decision.guard,
         drafter_fault=drafts.fault,

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import pallas_kernels
@@ -26,9 +27,10 @@ class ModelState(NamedTuple):
 class _Drafting(NamedTuple):
     state: ModelState
     text: Array  # [B, T] int32, the context's tokens and the drafts so far
-    drafted: Array  # [B] int32, drafts so far
+    made: Array  # [] int32, drafts so far in each row that wanted them
+    depth: Array  # [B] int32, drafts wanted
     logits: Array  # [B, K, V]
-    confidence: Array  # [B, K]
+    confidence: Array  # [B, K], NaN for a draft that was not made
 
 
 @jax.tree_util.register_dataclass
@@ -46,16 +48,19 @@ class ModelDrafter:
 
     def propose(self, state: ModelState, context: Context) -> tuple[ModelState, Proposal]:
         """Reads whatever it has missed, then drafts. Confidence is its largest probability."""
-        batch = len(context.length)
-        drafted = jnp.zeros(batch, jnp.int32)
-        logits = jnp.zeros((batch, context.max_depth, context.vocab_size))
+        shape = len(context.length), context.max_depth
+        logits, unknown = (
+            jnp.zeros((*shape, context.vocab_size)),
+            jnp.full(shape, np.float32("nan")),
+        )
         done = jax.lax.while_loop(
-            lambda drafting: (drafting.drafted < context.depth).any(),
+            lambda drafting: (drafting.made < drafting.depth).any(),
             lambda drafting: self._advance(drafting, context),
-            _Drafting(state, context.tokens, drafted, logits, jnp.zeros(logits.shape[:2])),
+            _Drafting(state, context.tokens, jnp.int32(0), context.depth, logits, unknown),
         )
         drafts = _take(done.text, context.length, context.max_depth)
-        return done.state, Proposal(drafts, logits=done.logits, confidence=done.confidence)
+        revised = None if context.revise is None else done.depth
+        return done.state, Proposal(drafts, None, done.logits, done.confidence, revised)
 
     def commit(self, state: ModelState, block: Block) -> ModelState:
         """Reads a prompt at once. After a cycle, it only forgets the rejected drafts."""
@@ -65,27 +70,28 @@ class ModelDrafter:
         return ModelState(state.cache, jnp.minimum(state.read, end))
 
     def _advance(self, drafting: _Drafting, context: Context) -> _Drafting:
-        """One pass. A row that reaches its newest token and wants another draft draws one."""
-        (cache, read), text, drafted, logits, confidence = drafting
-        rows, known = jnp.arange(len(text)), context.length + drafted
+        """One pass. Rows that want a draft draw together, once all have caught up."""
+        (cache, read), text, made, depth, logits, confidence = drafting
+        rows, known = jnp.arange(len(text)), context.length + jnp.minimum(made, depth)
         start = jnp.maximum(jnp.minimum(read, known - _WIDTH), 0)
         states, cache = self.model(_take(text, start, _WIDTH), start, cache)
         read = jnp.minimum(start + _WIDTH, known)
         raw = self.model.logits(states[rows, read - 1 - start])
-        token, drawn_from = context.draw(raw, drafted)
-        draws = (read == known) & (drafted < context.depth)
-        slot = (
-            rows,
-            jnp.where(draws, drafted, context.max_depth),
-        )  # Past the end, a write is dropped.
+        token, drawn_from = context.draw(raw, jnp.full_like(depth, made))
+        ready = ((read == known) | (made >= depth)).all()
+        # Past the end, a write is dropped.
+        slot = rows, jnp.where(ready & (made < depth), made, context.max_depth)
+        mode_mass = pallas_kernels.probe(raw, backend="xla").mode_mass
+        confidence = confidence.at[slot].set(mode_mass, mode="drop")
+        if context.revise is not None:
+            depth = jnp.where(ready, context.revise(depth, confidence, made + 1), depth)
         return _Drafting(
             ModelState(cache, read),
             text.at[rows, known].set(token, mode="drop"),
-            drafted + draws,
+            made + ready,
+            depth,
             logits.at[slot].set(drawn_from, mode="drop"),
-            confidence.at[slot].set(
-                pallas_kernels.probe(raw, backend="xla").mode_mass, mode="drop"
-            ),
+            confidence,
         )
 
 

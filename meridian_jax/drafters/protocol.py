@@ -22,6 +22,9 @@ class Context:
       draw: given the drafter's logits [B, any vocabulary size] for draft number `index` [B],
         returns a token [B] and the logits [B, V] that it was drawn from. It applies the run's
         temperature and filters, and the noise that the rule expects.
+      revise: None, unless the policy reads confidences. A drafter that pays for each draft may call
+        `revise(depth, confidence, made)` when all rows have `made` of their confidences [B, K].
+        It returns the depths that they now want, which may be higher.
     """
 
     tokens: Array
@@ -30,6 +33,7 @@ class Context:
     max_depth: int
     vocab_size: int
     draw: Callable[[Array, Array], tuple[Array, Array]]
+    revise: Callable[[Array, Array, Array], Array] | None = None
 
     def window(self, start: Array, width: int) -> Array:
         """The `width` tokens from `start` [B] on, with -1 wherever the text has none."""
@@ -45,6 +49,7 @@ class Proposal(NamedTuple):
     lengths: Array | None = None  # [B] int32, for a drafter that may have fewer than were wanted
     logits: Array | None = None  # [B, K, V], exactly those that sampled tokens were drawn from
     confidence: Array | None = None  # [B, K] in [0, 1]; number k must not depend on token k
+    revised: Array | None = None  # [B] int32, the last depths that `Context.revise` returned
 
 
 @dataclasses.dataclass(frozen=True)

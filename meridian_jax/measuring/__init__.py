@@ -5,8 +5,10 @@ from meridian_jax.measuring.bench_report import BenchReport
 from meridian_jax.measuring.claim import MeasuredClaim
 from meridian_jax.measuring.device_bench import bench_kernels, bench_steps
 from meridian_jax.measuring.ledger import Ledger
+from meridian_jax.measuring.profiling import profile
 from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.recording import record
+from meridian_jax.measuring.replaying import Replay
 from meridian_jax.measuring.reporting import Report, report
 from meridian_jax.measuring.trace import Header, Record
 from meridian_jax.measuring.trace_file import read_trace
@@ -18,10 +20,12 @@ __all__ = [
     "MeasuredClaim",
     "Ratio",
     "Record",
+    "Replay",
     "Report",
     "bench",
     "bench_kernels",
     "bench_steps",
+    "profile",
     "read_trace",
     "record",
     "report",

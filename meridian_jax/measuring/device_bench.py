@@ -144,8 +144,12 @@ def _check_sizes(batch_sizes: Sequence[int], repeats: int) -> None:
         check_int("a batch size", batch, 1)
 
 
+def _compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    return functools.partial(jax.jit(function).lower(*arguments).compile(), *arguments)
+
+
 def _read() -> Callable[[], Array]:
-    return functools.partial(jax.jit(jnp.sum), jnp.ones(_READ_FLOATS))
+    return _compiled(jnp.sum, jnp.ones(_READ_FLOATS))
 
 
 def _kernel(name: str, backend: Backend, batch: int, vocab: int) -> Callable[[], object]:
@@ -155,12 +159,9 @@ def _kernel(name: str, backend: Backend, batch: int, vocab: int) -> Callable[[],
         for rows in (_DEPTH + 1, _DEPTH)
     )
     if name == "probe":
-        return functools.partial(
-            jax.jit(functools.partial(pallas_kernels.probe, backend=backend)), p
-        )
+        return _compiled(functools.partial(pallas_kernels.probe, backend=backend), p)
     rule, sampling = _VERIFICATIONS[name]
 
-    @jax.jit
     def verify(p: Array, q: Array, *rest: Any) -> object:
         p, q = (x.reshape(batch, -1, vocab) for x in (p, q))
         *drafts, sampler = rest
@@ -170,7 +171,7 @@ def _kernel(name: str, backend: Backend, batch: int, vocab: int) -> Callable[[],
     drafts, lengths = q.argmax(axis=-1).reshape(batch, _DEPTH), np.full(batch, _DEPTH, np.int32)
     keys = jax.random.split(jax.random.key(0, impl="threefry2x32"), (batch, _DEPTH + 1))
     rest = jax.device_put((drafts, lengths, keys, sampling.sampler()))
-    return functools.partial(verify, p, q, *rest)
+    return _compiled(verify, p, q, *rest)
 
 
 def _timing(

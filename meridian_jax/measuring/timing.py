@@ -1,19 +1,22 @@
 """Timing compiled programs in turns, so that a change in the machine's speed hits all alike."""
 
 import dataclasses
-import math
 import time
-from collections.abc import Callable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from meridian_jax.decoding import Info, Plan, State, Weights, empty_state, step
-from meridian_jax.decoding.compiling import compile_with
+from meridian_jax.decoding import Info, Plan, State, Weights, empty_state, sharding, step
+from meridian_jax.decoding.compiling import bound, compile_with
+from meridian_jax.decoding.drafting import draft
+from meridian_jax.decoding.keys import cycle_keys
 from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.decoding.state import Finish
+from meridian_jax.drafters import Block
+from meridian_jax.mesh import rows_a_group
 from meridian_jax.models.linear import pass_options
 from meridian_jax.scheduler import Phase
 from pallas_kernels import Sampler
@@ -25,15 +28,20 @@ _TURN_SECONDS = 0.05  # Long enough to hide the wait for a device.
 _empty_state = jax.jit(empty_state, static_argnums=(1, 3, 4))
 
 
-def take_turns(runs: Mapping[K, Callable[[], object]], repeats: int) -> dict[K, list[float]]:
-    """Seconds a call of each run, in each of `repeats` rounds. A first round is not counted."""
-    calls, seconds = dict.fromkeys(runs, 1), {name: list[float]() for name in runs}
-    for name, run in runs.items():
-        jax.block_until_ready(run())
-        calls[name] = math.ceil(_TURN_SECONDS / _seconds(run, 1))
-    for _ in range(repeats):
-        for name, run in runs.items():
-            seconds[name].append(_seconds(run, calls[name]))
+def take_turns(
+    runs: Mapping[K, Callable[[], object]],
+    repeats: int,
+    progress: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+) -> dict[K, list[float]]:
+    """Seconds a call of each compiled run, in `repeats` rounds after one to warm up."""
+    calls, seconds = dict[K, int](), {name: list[float]() for name in runs}
+    for name in progress([*runs] * (repeats + 1)):
+        if name in calls:
+            seconds[name].append(_seconds(runs[name], calls[name]))
+            continue
+        calls[name] = 1
+        while calls[name] * _seconds(runs[name], calls[name]) < _TURN_SECONDS:
+            calls[name] *= 2
     return seconds
 
 
@@ -54,29 +62,69 @@ class HeldStep:
       sampler: the temperature and filters.
       batch: the rows.
       context: how many tokens each row has.
+      capacity: the cache's. By default, what a run of this length would have.
     """
 
     def __init__(
-        self, weights: Weights, plan: Plan, sampler: Sampler, *, batch: int, context: int
+        self,
+        weights: Weights,
+        plan: Plan,
+        sampler: Sampler,
+        *,
+        batch: int,
+        context: int,
+        capacity: int | None = None,
     ) -> None:
-        capacity = capacity_for(context + plan.deepest + 1)
-        self._state = _empty_state(weights, plan, sampler, batch, capacity)
-        self._context, options = jnp.int32(context), pass_options(weights, batch)
-        arguments = self._state, self._context, jnp.int32(0)
-        self._step = compile_with(weights, _step_at, *arguments, options=options)
+        self.context, self._weights = context, weights
+        rows, groups = rows_a_group(plan.mesh, batch)
+        self._options = pass_options(weights, rows)
+        capacity = capacity or capacity_for(context + plan.deepest + 1)
+        self._state = _empty_state(weights, plan, sampler, rows * groups, capacity)
+        self._runner(_read_anchor, context - 1)()
 
     def at(self, depth: int) -> Callable[[], Info]:
         """A function that starts one cycle of this depth."""
-        drafts = jnp.int32(depth)
+        return self._runner(_step_at, self.context, depth)
 
-        def run() -> Info:
-            self._state, info = self._step(self._state, self._context, drafts)
-            return info
+    def drafting(self, depth: int, behind: int = 0) -> Callable[[], Any]:
+        """A function that starts just its drafting, with the drafter some tokens `behind`."""
+        return self._runner(_draft_at, self.context, depth, behind)
+
+    def _runner(self, function: Callable[..., Any], *numbers: int) -> Callable[[], Any]:
+        program, arguments = self._compile(function, len(numbers)), [*map(jnp.int32, numbers)]
+
+        def run() -> Any:
+            self._state, result = program(self._state, *arguments)
+            return result
 
         return run
 
+    def _compile(self, function: Callable[..., Any], count: int) -> Callable[..., Any]:
+        program = function if function is _step_at else bound(_on_each_device, own=function)
+        arguments = self._state, *[jnp.int32(0)] * count
+        return compile_with(self._weights, program, *arguments, options=self._options)
+
 
 def _step_at(weights: Weights, state: State, context: Array, depth: Array) -> tuple[State, Info]:
+    return step(weights, _placed(state, context, depth))
+
+
+def _draft_at(
+    weights: Weights, state: State, context: Array, depth: Array, behind: Array
+) -> tuple[State, Array]:
+    state = _told(weights, _placed(state, context, depth), context - 2 - behind, is_prompt=False)
+    rows = state.rows
+    keys = cycle_keys(rows.key, rows.length, state.plan.deepest + 1, state.rule)
+    after, drafts = draft(weights.drafter, state, jnp.full_like(rows.length, depth), keys)
+    return dataclasses.replace(state, caches=state.caches._replace(drafter=after)), drafts.block
+
+
+def _read_anchor(weights: Weights, state: State, position: Array) -> tuple[State, None]:
+    """So that the drafter does not first catch up on the whole text."""
+    return _told(weights, state, position, is_prompt=True), None
+
+
+def _placed(state: State, context: Array, depth: Array) -> State:
     """The budget leaves room for just `depth` drafts."""
     rows, ones = state.rows, jnp.ones_like(state.rows.length)
     running = rows._replace(
@@ -85,4 +133,24 @@ def _step_at(weights: Weights, state: State, context: Array, depth: Array) -> tu
         finish=ones * Finish.RUNNING,
         router=rows.router._replace(phase=ones * Phase.OUTPUT),
     )
-    return step(weights, dataclasses.replace(state, rows=running))
+    return dataclasses.replace(state, rows=running)
+
+
+def _told(weights: Weights, state: State, start: Array, *, is_prompt: bool) -> State:
+    """Tells the drafter that the text ends with one token at `start`."""
+    if weights.drafter is None:
+        return state
+    ones = jnp.ones_like(state.rows.length)
+    block = Block(state.rows.tokens[:, : state.plan.deepest + 1], ones * start, ones, is_prompt)
+    after = weights.drafter.commit(state.caches.drafter, block)
+    return dataclasses.replace(state, caches=state.caches._replace(drafter=after))
+
+
+def _on_each_device(
+    weights: Weights, state: State, *numbers: Array, own: Callable[..., Any]
+) -> Any:
+    if (mesh := state.plan.mesh) is not None:
+        held = sharding.of_state(state.plan)
+        taken = sharding.of_weights(mesh), held, *[sharding.WHOLE] * len(numbers)
+        own = sharding.on_each_device(mesh, own, taken, (held, sharding.OF_ROWS))
+    return own(weights, state, *numbers)

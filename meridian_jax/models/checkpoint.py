@@ -13,10 +13,10 @@ import huggingface_hub.utils
 import jax.numpy as jnp
 import numpy as np
 import safetensors
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from meridian_jax.errors import InputError, naming
+from meridian_jax.mesh import MeshLike, make_mesh
 from meridian_jax.models import loading
 from meridian_jax.models.config import Json, ModelConfig
 from meridian_jax.models.transformer import Transformer, tensor_shapes
@@ -72,14 +72,14 @@ class Checkpoint:
         """Downloads the weights, and checks from their headers that they fit the config."""
         self._tensor_files  # noqa: B018
 
-    def load(self, dtype: DTypeLike = jnp.bfloat16, mesh: Mesh | None = None) -> Transformer:
+    def load(self, dtype: DTypeLike = jnp.bfloat16, mesh: MeshLike | None = None) -> Transformer:
         """Reads the weights onto the default device, or each share onto its devices in `mesh`."""
         config = self.config
         if _HEAD in self._tensor_files and config.tied_embeddings:
             # As in transformers, a stored head that differs from the embedding is not tied.
             same = np.array_equal(self._read(_HEAD), self._read("model.embed_tokens.weight"))
             config = dataclasses.replace(config, tied_embeddings=same)
-        return loading.load(config, self._read, dtype, mesh)
+        return loading.load(config, self._read, dtype, None if mesh is None else make_mesh(mesh))
 
     def _read(self, name: str, part: loading.Part = ()) -> np.ndarray:
         with _opened(self._tensor_files[name]) as file:

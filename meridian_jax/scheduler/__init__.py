@@ -1,18 +1,26 @@
 """How deep to draft: a jittable state machine over counters. It knows no model and no clock."""
 
+from meridian_jax.scheduler.adaptive import Adaptive
 from meridian_jax.scheduler.bounds import mode_mass_ceiling
 from meridian_jax.scheduler.config import SpeculationConfig
 from meridian_jax.scheduler.config_file import load_config, save_config
+from meridian_jax.scheduler.cost_file import load_costs, save_costs
+from meridian_jax.scheduler.cost_table import Costs, CostTable
 from meridian_jax.scheduler.costs import CostModel
 from meridian_jax.scheduler.guard import Guard, GuardStatus
 from meridian_jax.scheduler.hook import Basis, Observation, hook
 from meridian_jax.scheduler.phase import Phase, Router
-from meridian_jax.scheduler.policies import Decision, Fixed, Guarded, Outcome, Policy, make_policy
+from meridian_jax.scheduler.policies import Fixed, Guarded, make_policy
 from meridian_jax.scheduler.prior import Measured, Prior, Uncalibrated
+from meridian_jax.scheduler.protocol import Decision, Outcome, Policy
+from meridian_jax.scheduler.revising import Progress, Revising
 
 __all__ = [
+    "Adaptive",
     "Basis",
     "CostModel",
+    "CostTable",
+    "Costs",
     "Decision",
     "Fixed",
     "Guard",
@@ -24,12 +32,16 @@ __all__ = [
     "Phase",
     "Policy",
     "Prior",
+    "Progress",
+    "Revising",
     "Router",
     "SpeculationConfig",
     "Uncalibrated",
     "hook",
     "load_config",
+    "load_costs",
     "make_policy",
     "mode_mass_ceiling",
     "save_config",
+    "save_costs",
 ]

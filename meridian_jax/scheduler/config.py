@@ -8,7 +8,7 @@ from meridian_jax.scheduler.costs import CostModel
 from meridian_jax.scheduler.guard import Guard
 from meridian_jax.scheduler.prior import Measured, Prior, Uncalibrated
 
-PolicyName = Literal["fixed", "guarded"]
+PolicyName = Literal["fixed", "guarded", "adaptive"]
 
 MAX_DEPTH = 32
 
@@ -18,7 +18,8 @@ class SpeculationConfig:
     """The `[speculation]` table. It is hashable, and a change to it compiles a new step.
 
     Attributes:
-      policy: `fixed` always drafts the baseline; `guarded` applies the hook, then the guard.
+      policy: `fixed` always drafts the baseline; `guarded` applies the hook, then the guard;
+        `adaptive` chooses up to the hook's depth by a cost table.
       baseline_proposal_len: the depth that nothing but a measured prior may exceed.
       min_proposal_len: the least that the hook may choose. The guard may still choose 0.
       max_proposal_len: the most that a measured prior may choose.

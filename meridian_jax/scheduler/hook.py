@@ -29,6 +29,7 @@ class Observation(NamedTuple):
     phase: Array  # [B] int32, a Phase
     entropy: Array  # [B] float32, nats of the distribution that the newest token was drawn from
     support: Array  # [B] int32, how many tokens survived that distribution's filters
+    length: Array | None = None  # [B] int32, tokens in the prompt and the response so far
 
 
 def hook(
@@ -57,14 +58,24 @@ def hook(
     return jnp.where(decoding, depth, 0), jnp.where(decoding, basis, Basis.NOT_DECODING)
 
 
+def deepest(config: SpeculationConfig) -> int:
+    """The most that the hook can choose."""
+    return max([config.baseline_proposal_len, *measured_depths(config).values()])
+
+
 def measured_depths(config: SpeculationConfig) -> dict[Phase, int]:
-    """The best depth in each phase that the prior measured; empty if it is uncalibrated."""
+    """The best depth in each phase that the prior measured; empty if it is uncalibrated.
+
+    The adaptive policy finds the best for itself, so it is given the maximum.
+    """
     prior = config.acceptance_prior
     if not isinstance(prior, Measured):
         return {}
     with jax.ensure_compile_time_eval():
         return {
-            phase: int(config.cost.best_depth(jnp.float32(rates), config.min_proposal_len))
+            phase: config.max_proposal_len
+            if config.policy == "adaptive"
+            else int(config.cost.best_depth(jnp.float32(rates), config.min_proposal_len))
             for phase in (Phase.THINK, Phase.OUTPUT)
             if (rates := prior.rates(phase, config.max_proposal_len)) is not None
         }

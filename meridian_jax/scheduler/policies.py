@@ -1,49 +1,18 @@
-"""Depth policies: each is an `init`, a `decide` and an `update` over a state of its own."""
+"""The policies that need no cost table, and the choice among all of them."""
 
 import dataclasses
 import warnings
-from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
-from jax import Array
 
+from meridian_jax.errors import InputError
+from meridian_jax.scheduler.adaptive import Adaptive
 from meridian_jax.scheduler.config import SpeculationConfig
+from meridian_jax.scheduler.cost_table import Costs
 from meridian_jax.scheduler.guard import GuardState, GuardStatus
-from meridian_jax.scheduler.hook import Basis, Observation, hook, measured_depths
+from meridian_jax.scheduler.hook import Basis, Observation, deepest, hook
 from meridian_jax.scheduler.phase import is_decoding
-
-
-class Decision(NamedTuple):
-    """A policy's choice for one cycle."""
-
-    depth: Array  # [B] int32
-    basis: Array  # [B] int32, a Basis
-    guard: Array  # [B] int32, a GuardStatus
-
-
-class Outcome(NamedTuple):
-    """What came of one cycle."""
-
-    proposed: Array  # [B] int32, drafts verified; under the depth if the drafter had fewer
-    accepted: Array  # [B] int32
-
-
-@runtime_checkable
-class Policy(Protocol):
-    """A hashable state machine. Every leaf of its state leads with the batch axis."""
-
-    @property
-    def max_depth(self) -> int:
-        """The most that `decide` can choose."""
-
-    def init(self, batch: int) -> Any:
-        """The state of requests that have not started."""
-
-    def decide(self, state: Any, seen: Observation) -> Decision:
-        """Chooses the depth, before any of the cycle's drafts exists."""
-
-    def update(self, state: Any, outcome: Outcome) -> Any:
-        """Takes in the finished cycle."""
+from meridian_jax.scheduler.protocol import Decision, Outcome, Policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +47,7 @@ class Guarded:
     @property
     def max_depth(self) -> int:
         """The baseline, or the most that a measured prior raises it to."""
-        return max([self.config.baseline_proposal_len, *measured_depths(self.config).values()])
+        return deepest(self.config)
 
     def init(self, batch: int) -> GuardState:
         """Clean counters."""
@@ -95,10 +64,18 @@ class Guarded:
         return self.config.guard.update(state, outcome.proposed, outcome.accepted)
 
 
-def make_policy(config: SpeculationConfig, *, deterministic: bool) -> Policy:
+def make_policy(
+    config: SpeculationConfig, *, deterministic: bool, costs: Costs | None = None
+) -> Policy:
     """The policy that `config` names, for a drafter that is or is not deterministic."""
     if config.policy == "fixed":
         return Fixed(config.baseline_proposal_len)
+    if config.policy == "adaptive":
+        if costs is None:
+            raise InputError(
+                "the adaptive policy needs costs: see `meridian_jax.measuring.profile`"
+            )
+        return Adaptive(config, costs, deterministic)
     policy = Guarded(config, deterministic)
     if policy.max_depth > config.baseline_proposal_len and config.cost.is_placeholder:
         warnings.warn(

@@ -1,0 +1,68 @@
+"""Model the speed of policies from a dense trace and a cost table. It loads no model.
+
+Example: meridian replay trace.jsonl --costs=costs.toml --policy=mine.py:policy --plot_out=speed.svg
+"""
+
+import dataclasses
+import json
+import runpy
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from meridian_jax.errors import InputError, naming
+from meridian_jax.files import write_whole
+from meridian_jax.measuring.plots import to_svg
+from meridian_jax.measuring.replay_report import compare
+from meridian_jax.measuring.replaying import Replay
+from meridian_jax.scheduler import Measured, Policy, SpeculationConfig, load_config, make_policy
+
+TAKES_FILES = True
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    """Adds this command's flags."""
+    where: dict[str, Any] = {"flag_values": values, "module_name": "Replaying"}
+    flags.DEFINE_string("costs", None, "A table that `meridian profile` wrote.", **where)
+    flags.DEFINE_string("config", None, "The settings of guarded and adaptive.", **where)
+    flags.DEFINE_multi_string("policy", [], "FILE.py:NAME, a policy of your own.", **where)
+    flags.DEFINE_string("plot_out", None, "Write the plot to this .svg file.", **where)
+    about = "Whether the text alone decides the drafts. By default, only for ngram."
+    flags.DEFINE_bool("deterministic", None, about, **where)
+    flags.DEFINE_bool("json", False, "Print one JSON object.", **where)
+
+
+def run(values: flags.FlagValues, *traces: str) -> int:
+    """Prints the table."""
+    if len(traces) != 1 or not values.costs:
+        raise InputError("name one trace and its costs: meridian replay TRACE.jsonl --costs=FILE")
+    if values.plot_out is not None and Path(values.plot_out).suffix.lower() != ".svg":
+        raise InputError(f"--plot_out must end in .svg, not {values.plot_out!r}")
+    replay = Replay(traces[0], values.costs, deterministic=values.deterministic)
+    depth = min(replay.depth, SpeculationConfig.baseline_proposal_len)
+    config = load_config(values.config) if values.config else SpeculationConfig().with_depth(depth)
+    if isinstance(config.acceptance_prior, Measured):
+        config.acceptance_prior.check_applies_to(replay.header.provenance)
+    policies: dict[str, Policy] = {
+        named.policy: make_policy(named, deterministic=replay.deterministic, costs=replay.costs)
+        for named in (dataclasses.replace(config, policy=p) for p in ("guarded", "adaptive"))
+    }
+    found = compare(replay, policies | {name: _own_policy(name) for name in values.policy})
+    if values.plot_out:
+        write_whole(values.plot_out, to_svg(found.plot()))
+    print(json.dumps(found.to_json()) if values.json else found)
+    return 0
+
+
+def _own_policy(where: str) -> Policy:
+    path, _, name = where.rpartition(":")
+    with naming(f"--policy={where}"):
+        if not path:
+            raise InputError("write FILE.py:NAME; the built-in policies are always replayed")
+        if not Path(path).is_file():
+            raise InputError("there is no such file")
+    policy = runpy.run_path(path).get(name)
+    if not isinstance(policy, Policy) or isinstance(policy, type):
+        raise InputError(f"{name} in {path} is {policy!r}, and not an instance of a policy")
+    return policy

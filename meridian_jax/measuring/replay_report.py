@@ -1,0 +1,89 @@
+"""Replayed policies beside every fixed depth and the best schedule in hindsight."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import stats
+
+from meridian_jax import provenance
+from meridian_jax.errors import InputError
+from meridian_jax.measuring.replaying import Replay
+from meridian_jax.scheduler import Fixed, Policy
+from meridian_jax.terminal import aligned, printable
+
+FORMAT_VERSION = 1
+HINDSIGHT = "hindsight"
+_STAMP = "MODELLED, not timed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Modelled speeds. It is no measurement, and there is no way from it to a claim or a prior.
+
+    Attributes:
+      provenance: what the model was made from.
+      domains: [responses], each one's.
+      speedups: for each schedule, [responses] speeds over plain decoding's.
+    """
+
+    provenance: provenance.Synthetic
+    domains: Sequence[str]
+    speedups: Mapping[str, np.ndarray]
+
+    def summary(self, name: str) -> dict[str, Any]:
+        """One schedule's geometric means, its worst response and its share of hindsight's speed."""
+        found, domains = self.speedups[name], np.array(self.domains)
+        return {
+            "speedup": float(stats.gmean(found)),
+            "worst": float(found.min()),
+            "share_of_hindsight": float(stats.gmean(found / self.speedups[HINDSIGHT])),
+            "domains": {
+                d: float(stats.gmean(found[domains == d])) for d in sorted({*self.domains})
+            },
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values, as `meridian replay --json` prints them."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "provenance": provenance.as_json(self.provenance),
+            "responses": len(self.domains),
+            "schedules": {name: self.summary(name) for name in self.speedups},
+        }
+
+    def plot(self) -> Figure:
+        """A bar for each schedule's mean, and a dot for each response."""
+        figure = Figure(figsize=(7, 1.2 + 0.3 * len(self.speedups)), layout="constrained")
+        axes = figure.subplots()
+        for row, found in enumerate(self.speedups.values()):
+            axes.barh(row, stats.gmean(found) - 1, left=1, color="#9ECAE1")
+            axes.plot(found, np.full(len(found), row), ".", color="#08519C", alpha=0.6)
+        axes.axvline(1, color="#333333", linewidth=1)
+        names = list(map(printable, self.speedups))
+        axes.set_yticks(range(len(names)), names, parse_math=False)
+        axes.set(title=_STAMP, xlabel="times plain decoding; each dot is a response")
+        axes.invert_yaxis()
+        return figure
+
+    def __str__(self) -> str:
+        rows = [["schedule", "x plain", "worst", "of hindsight", *sorted({*self.domains})]]
+        for name in self.speedups:
+            speedup, worst, share, domains = self.summary(name).values()
+            cells = f"{speedup:.3f}", f"{worst:.3f}", f"{share:.0%}"
+            rows.append([name, *cells, *(f"{x:.3f}" for x in domains.values())])
+        about = f"{_STAMP}: {len(self.domains)} responses, {printable(self.provenance.label)}"
+        return "\n".join([*aligned(rows), about])
+
+
+def compare(replay: Replay, policies: Mapping[str, Policy]) -> Comparison:
+    """Replays `policies`, every fixed depth, and the best schedule in hindsight."""
+    depths = range(1, replay.depth + 1)
+    fixed = dict(zip((f"fixed {d}" for d in depths), replay.sweep(Fixed, depths), strict=True))
+    if taken := [name for name in policies if name in (*fixed, HINDSIGHT)]:
+        raise InputError(f"the name {taken[0]!r} is taken")
+    own = {name: replay.speedups(policy) for name, policy in policies.items()}
+    domains = [record.domain for record in replay.records]
+    return Comparison(replay.provenance, domains, fixed | own | {HINDSIGHT: replay.hindsight()})

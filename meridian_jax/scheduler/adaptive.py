@@ -1,0 +1,168 @@
+"""The depth with the most tokens for its measured cost, by what each request has shown.
+
+Times here are in plain steps. A batch shares one pass, so its rows choose one depth together.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from meridian_jax.errors import InputError
+from meridian_jax.scheduler.config import SpeculationConfig
+from meridian_jax.scheduler.cost_table import Costs
+from meridian_jax.scheduler.costs import expected_tokens
+from meridian_jax.scheduler.guard import GuardStatus
+from meridian_jax.scheduler.hook import Observation, deepest, hook
+from meridian_jax.scheduler.learning import Calibration, Tally
+from meridian_jax.scheduler.phase import Phase, is_decoding
+from meridian_jax.scheduler.prior import Measured
+from meridian_jax.scheduler.protocol import Decision, Outcome
+from meridian_jax.scheduler.revising import Progress
+
+_UNKNOWN_WEIGHT, _MEASURED_WEIGHT = 2.0, 8.0  # drafts that a starting rate is worth
+_MOST_PATIENCE = 16
+_RECOVERED = 8  # After this many drafting cycles in a row, a rest is short again.
+
+
+class Experience(NamedTuple):
+    """Each row's record."""
+
+    tally: Tally  # [B, phases, K]; without a measured prior, all text is one phase
+    calibration: Calibration
+    tokens: Array  # [B] float32, a fading mean over cycles
+    time: Array  # [B] float32, likewise
+    profit: Array  # [B] float32, the last cycle's tokens less its time
+    run: Array  # [B] int32, cycles in a row that verified a draft, or minus those that did not
+    patience: Array  # [B] int32, how many times the shortest rest the next one lasts
+
+
+@dataclasses.dataclass(frozen=True)
+class Adaptive:
+    """A `Policy` that is `Revising`. It never exceeds the hook's depth, and may choose 0.
+
+    Attributes:
+      config: the hook's settings and the prior.
+      costs: those of the batch that it schedules.
+      deterministic: whether the drafter is.
+      memory: about how many cycles its counters remember.
+      probe_share: the most of a rest's time that verifying and drafting one probe may add.
+    """
+
+    config: SpeculationConfig
+    costs: Costs
+    deterministic: bool
+    memory: float = 24.0
+    probe_share: float = 0.03
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "config", dataclasses.replace(self.config, policy="adaptive"))
+        if self.max_depth > self.costs.depths[-1]:
+            raise InputError(
+                f"the cost table ends at depth {self.costs.depths[-1]}, short of {self.max_depth}"
+            )
+
+    @property
+    def max_depth(self) -> int:
+        """The baseline, or the maximum under a measured prior."""
+        return deepest(self.config)
+
+    def init(self, batch: int) -> Experience:
+        """Nothing is known, and the speed so far is plain decoding's."""
+        counts = jnp.zeros((batch, *self._priors()[0].shape), jnp.float32)
+        ones, whole = jnp.ones(batch, jnp.float32), jnp.ones(batch, jnp.int32)
+        tally, calibration = Tally(counts, counts), Calibration.trusting(batch)
+        return Experience(tally, calibration, ones, ones, 0 * ones, 0 * whole, whole)
+
+    def decide(self, state: Experience, seen: Observation) -> Decision:
+        """The best depth by the counters alone."""
+        most, basis = hook(self.config, seen, deterministic=self.deterministic)
+        depth = self._best(state, seen, self._rates(state, seen), most, made=jnp.int32(0))
+        status = jnp.where((depth == 0) & (most > 0), GuardStatus.PAUSED, GuardStatus.DRAFTING)
+        return Decision(depth, basis, status.astype(jnp.int32), most)
+
+    def revise(self, state: Experience, seen: Observation, progress: Progress) -> Array:
+        """The same choice, with calibrated confidences for the drafts that are paid for."""
+        chance = state.calibration.chance(progress.confidence[:, : self._width])
+        rates = jnp.where(jnp.isnan(chance), self._rates(state, seen), chance)
+        return self._best(state, seen, rates, progress.most, progress.made)
+
+    def update(self, state: Experience, outcome: Outcome) -> Experience:
+        """Counts the cycle. A draft that was declined counts as its calibrated confidence."""
+        proposed, accepted, seen, confidence = outcome
+        assert seen is not None and confidence is not None  # noqa: PT018
+        positions, confidence = jnp.arange(self._width), confidence[:, : self._width]
+        reached, stood = positions <= accepted[:, None], positions < accepted[:, None]
+        tested, chance = (
+            reached & (positions < proposed[:, None]),
+            state.calibration.chance(confidence),
+        )
+        counted = (tested | (reached & ~jnp.isnan(chance)))[:, None] & self._phase(seen)[..., None]
+        evidence = jnp.where(tested, stood, jnp.nan_to_num(chance))[:, None]
+
+        draft, verify = self._times(seen)
+        made = jnp.maximum(proposed, (~jnp.isnan(confidence)).sum(axis=1))
+        tokens, time = accepted + 1, draft[made.max()] + verify[proposed.max()]
+        drafted, rested = proposed > 0, state.run < 0
+        run = jnp.where(drafted, jnp.maximum(state.run, 0) + 1, jnp.minimum(state.run, 0) - 1)
+        run *= is_decoding(seen.phase)  # Prefill is no rest.
+        patience = jnp.where(drafted & rested, 2 * state.patience, state.patience)
+        return Experience(
+            tally=state.tally.add(counted, evidence, self.memory),
+            calibration=state.calibration.add(confidence, tested, stood, 2 * self.memory),
+            tokens=state.tokens + (tokens - state.tokens) / self.memory,
+            time=state.time + (time - state.time) / self.memory,
+            profit=tokens - time,
+            run=run,
+            patience=jnp.where(run >= _RECOVERED, 1, jnp.minimum(patience, _MOST_PATIENCE)),
+        )
+
+    def _best(
+        self, state: Experience, seen: Observation, rates: Array, most: Array, made: Array
+    ) -> Array:
+        """Maximises tokens less what the same time has lately earned, and so the long-run speed."""
+        rows, (draft, verify) = is_decoding(seen.phase), self._times(seen)
+        allowed = jnp.arange(self._width) < most[:, None]
+        time = jnp.maximum(draft, draft[made]) + verify
+        tokens = (rows[:, None] * expected_tokens(rates * allowed)).sum(axis=0)
+        speed = (rows * jnp.maximum(state.tokens / state.time, 1)).sum()
+        best = jnp.argmax(tokens - speed * time).astype(jnp.int32)
+
+        flawless = (rows[:, None] * expected_tokens(jnp.float32(allowed))).sum(axis=0)
+        can_pay = (flawless > rows.sum() * (draft + verify))[1:].any()
+        rest = state.patience * jnp.maximum((draft[1] + verify[1] - 1) / self.probe_share, 2)
+        paid = (rows * state.profit).sum() > 0
+        probe = can_pay & (paid | ((most > 0) & (-state.run >= rest)).any())
+        return jnp.minimum(jnp.maximum(best, probe), most)
+
+    def _times(self, seen: Observation) -> tuple[Array, Array]:
+        """Of drafting and of verifying, by depth. Every row pays for the longest context."""
+        length = 0 if seen.length is None else seen.length
+        draft, verify = self.costs.at(jnp.max(is_decoding(seen.phase) * length))
+        plain = draft[0] + verify[0]
+        return draft[: self._width + 1] / plain, verify[: self._width + 1] / plain
+
+    def _rates(self, state: Experience, seen: Observation) -> Array:
+        rates = state.tally.rates(*self._priors())
+        return (rates * self._phase(seen)[..., None]).sum(axis=1)
+
+    def _priors(self) -> tuple[Array, Array]:
+        """Each phase's starting rates [phases, K], and their weights."""
+        prior, unknown = self.config.acceptance_prior, ((0.5,) * self._width, _UNKNOWN_WEIGHT)
+        starts = [unknown]
+        if isinstance(prior, Measured):
+            by_phase = (prior.rates(phase, self._width) for phase in (Phase.THINK, Phase.OUTPUT))
+            starts = [unknown if rates is None else (rates, _MEASURED_WEIGHT) for rates in by_phase]
+        rates, weights = map(jnp.float32, zip(*starts, strict=True))
+        return rates, weights
+
+    def _phase(self, seen: Observation) -> Array:
+        """[B, phases] bool: which tally is each row's."""
+        if isinstance(self.config.acceptance_prior, Measured):
+            return seen.phase[:, None] == jnp.array([Phase.THINK, Phase.OUTPUT])
+        return jnp.ones((len(seen.phase), 1), bool)
+
+    @property
+    def _width(self) -> int:
+        return max(self.max_depth, 1)

@@ -1,0 +1,133 @@
+"""What a cycle was measured to cost, by depth, batch size and context length."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from meridian_jax import provenance as origin
+from meridian_jax.errors import InputError, check_int, check_number
+from meridian_jax.scheduler.config import MAX_DEPTH
+from meridian_jax.scheduler.costs import CostModel
+
+_MOST_US = 1e12  # keeps sums well inside float32
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Costs:
+    """The microseconds of one batch size.
+
+    Attributes:
+      batch_size: the rows that share each cycle.
+      depths: the depths that have a compiled pass, rising from 0.
+      contexts: the lengths of text at which they were timed, rising.
+      draft_us: [contexts, depths], the drafter's part of a cycle.
+      verify_us: [contexts, depths], all the rest of it.
+      catch_up_us: what the drafter pays later for each token that was decoded without it.
+    """
+
+    batch_size: int = 1
+    depths: Sequence[int]
+    contexts: Sequence[int] = (1,)
+    draft_us: Sequence[Sequence[float]]
+    verify_us: Sequence[Sequence[float]]
+    catch_up_us: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_int("batch_size", self.batch_size, 1)
+        check_number("catch_up_us", self.catch_up_us, 0, _MOST_US)
+        object.__setattr__(self, "depths", check_rising("depths", self.depths, 0, MAX_DEPTH))
+        object.__setattr__(self, "contexts", check_rising("contexts", self.contexts, 1, 2**30))
+        if self.depths[0] != 0 or len(self.depths) < 2:
+            raise InputError(f"depths must be 0 and at least one more, not {list(self.depths)}")
+        for name, least in (("draft_us", 0), ("verify_us", 1e-3)):
+            rows = np.array(getattr(self, name), object)
+            if rows.shape != (len(self.contexts), len(self.depths)):
+                raise InputError(f"{name} needs a list for each context, with a time a depth")
+            for value in rows.flat:
+                check_number(name, value, least, _MOST_US)
+            object.__setattr__(self, name, tuple(tuple(map(float, row)) for row in rows))
+
+    def at(self, context: ArrayLike) -> tuple[Array, Array]:
+        """The drafting and the verifying time of every depth from 0 to the deepest.
+
+        A draft is verified in the smallest pass that holds it. All else is interpolated, and
+        outside the contexts that were timed, the nearest stands.
+        """
+        every = np.arange(self.depths[-1] + 1)
+        draft = [np.interp(every, self.depths, row) for row in self.draft_us]
+        verify = np.array(self.verify_us)[:, np.searchsorted(self.depths, every)]
+        times = jnp.float32(np.stack([draft, verify], axis=1))
+        shares = jax.vmap(jnp.interp, (None, None, 0))(
+            jnp.float32(context), jnp.float32(self.contexts), jnp.eye(len(self.contexts))
+        )
+        draft_us, verify_us = (shares[:, None, None] * times).sum(axis=0)
+        return draft_us, verify_us
+
+    def fit(self) -> CostModel:
+        """The lines through depth 0 that are nearest to the shortest context's times."""
+        depths = np.array(self.depths)
+        draft, verify = (
+            max(float(depths @ (np.array(row) - row[0]) / (depths @ depths)), 0)
+            for row in (self.draft_us[0], self.verify_us[0])
+        )
+        return CostModel(self.verify_us[0][0] + self.draft_us[0][0], draft, verify)
+
+
+@dataclasses.dataclass(frozen=True)
+class CostTable:
+    """The costs of one set-up.
+
+    Attributes:
+      provenance: the models and the device, or the label of made-up costs.
+      setup: all else that must be the same for them to hold, such as the dtype and JAX's version.
+      batches: the costs of each batch size.
+    """
+
+    provenance: origin.Provenance
+    setup: Mapping[str, str]
+    batches: Sequence[Costs]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "batches", tuple(self.batches))
+        check_rising("the batch sizes", [costs.batch_size for costs in self.batches], 1, 2**30)
+
+    def for_batch(self, size: int) -> Costs:
+        """Raises unless this size was timed."""
+        by_size = {costs.batch_size: costs for costs in self.batches}
+        if size not in by_size:
+            raise InputError(
+                f"the cost table has batches of {', '.join(map(str, by_size))}, and not of {size}"
+            )
+        return by_size[size]
+
+    def check_applies_to(self, run: origin.Measured, setup: Mapping[str, str] | None) -> None:
+        """Raises for other models. Given `setup`, it also raises for another device or set-up."""
+        if not isinstance(self.provenance, origin.Measured):
+            raise InputError(f"the cost table is synthetic: {self.provenance.label}")
+        names = "target_model", "draft_checkpoint", *(() if setup is None else ("device",))
+        its, ours = ({name: getattr(p, name) for name in names} for p in (self.provenance, run))
+        if setup is not None:
+            its, ours = {**self.setup, **its}, {**setup, **ours}
+        if conflicts := [
+            f"it has {name} = {its.get(name)!r}, and this run has {ours.get(name)!r}"
+            for name in its | ours
+            if its.get(name) != ours.get(name)
+        ]:
+            raise InputError(f"the cost table is for another set-up: {'; '.join(conflicts)}")
+
+
+def check_rising(name: str, values: object, low: int, high: int) -> tuple[int, ...]:
+    """Raises unless these are one or more integers in range, each above the last."""
+    if not isinstance(values, list | tuple | range) or not values:
+        raise InputError(f"{name} must be a list of integers, not {values!r}")
+    for value in values:
+        check_int(f"each of {name}", value, low, high)
+    if any(a >= b for a, b in itertools.pairwise(values)):
+        raise InputError(f"{name} must rise, but are {list(values)}")
+    return tuple(map(int, values))

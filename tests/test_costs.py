@@ -1,0 +1,112 @@
+"""Cost tables: their arithmetic, their file, and how a run gets one."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+
+from meridian_jax import Decoder, InputError
+from meridian_jax.cli.main import main
+from meridian_jax.decoding.sampling import Sampling
+from meridian_jax.measuring import profiling
+from meridian_jax.provenance import Synthetic
+from meridian_jax.scheduler import CostModel, Costs, CostTable, load_costs, save_costs
+from tests.toys import RECORDED, THINKER
+
+COSTS = Costs(
+    depths=(0, 1, 3),
+    contexts=(100, 300),
+    draft_us=[[0, 10, 30], [0, 20, 60]],
+    verify_us=[[100, 105, 115], [200, 205, 215]],
+)
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    return Decoder(THINKER, "ngram", dtype="float32")
+
+
+@pytest.fixture
+def table(decoder):
+    origin = decoder.models.provenance(Sampling(), "coupled", thinking=False)
+    return CostTable(origin, decoder.models.setup(strict=False), [COSTS])
+
+
+def test_a_depth_pays_for_the_pass_that_holds_it_and_contexts_are_interpolated():
+    np.testing.assert_allclose(COSTS.at(200), [[0, 15, 30, 45], [150, 155, 165, 165]])
+    np.testing.assert_array_equal(COSTS.at(9000), COSTS.at(300))
+    assert COSTS.fit() == CostModel(100, 10, 5)
+
+
+def test_a_table_comes_back_from_its_file(table, tmp_path):
+    save_costs(table, tmp_path / "costs.toml")
+    assert load_costs(tmp_path / "costs.toml") == table
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format_version = 1", "format_version = 2", "this release reads 1"),
+        ("catch_up_us", "catchup_us", "did you mean 'catch_up_us'"),
+        ("105.0,", "", "a time a depth"),
+        ("105.0", "nan", "verify_us must be a number"),
+        ("300,", "50,", "contexts must rise"),
+    ],
+)
+def test_a_damaged_table_is_named(old, new, message, table, tmp_path):
+    save_costs(table, path := tmp_path / "costs.toml")
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=f"costs.toml.*{message}"):
+        load_costs(path)
+
+
+def test_a_table_for_another_set_up_is_refused(table, decoder, no_loading):
+    def edited(**changes):
+        return dataclasses.replace(table, **changes)
+
+    for costs, message in [
+        (None, "needs costs"),
+        (
+            edited(setup=table.setup | {"dtype": "bfloat16"}),
+            "'bfloat16', and this run has 'float32'",
+        ),
+        (
+            edited(provenance=dataclasses.replace(table.provenance, device="H100")),
+            "device = 'H100'",
+        ),
+        (edited(provenance=Synthetic("made up")), "synthetic"),
+        (edited(batches=[dataclasses.replace(COSTS, batch_size=8)]), "batches of 8, and not of 1"),
+        (table, "ends at depth 3, short of 7"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            decoder.generate("x", policy="adaptive", costs=costs)
+
+
+@pytest.mark.slow
+def test_the_command_line_profiles_once_and_keeps_the_table(
+    first_layers, monkeypatch, capsys, tmp_path
+):
+    rounds = []
+
+    def take_turns(runs, repeats, progress):
+        """Runs the work, but reports 100 us a cycle and 10 a draft, of which 4 are drafting."""
+        rounds.append({key: run() for key, run in runs.items()})
+        us = {"cycle": (100, 10), "draft": (0, 4), "first": (4, 0), "behind": (20, 0)}
+        return {key: [(us[key[0]][0] + us[key[0]][1] * key[2]) / 1e6] for key in runs}
+
+    monkeypatch.setattr(profiling, "take_turns", take_turns)
+    (tmp_path / "one.toml").write_text('[speculation]\npolicy = "adaptive"\nmax_proposal_len = 1')
+    flags = [f"--target={THINKER}", f"--drafter={first_layers}", f"--config={tmp_path}/one.toml"]
+    flags += ["--dtype=float32", "--temperature=0"]
+    for _ in range(2):
+        assert main(["generate", *flags, "--json", f"--prompt={RECORDED[0]['prompt']}"]) == 0
+    first, second = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (first["token_ids"], len(rounds)) == (RECORDED[0]["greedy_ids"], 1)
+    assert first["proposal_lengths"] == second["proposal_lengths"]
+    assert [rounds[0]["cycle", 1, depth].proposed for depth in (0, 1)] == [0, 1]
+
+    assert main(["profile", *flags, f"--out={tmp_path}/costs.toml"]) == 0
+    [costs] = load_costs(tmp_path / "costs.toml").batches
+    assert (costs.draft_us[1], costs.verify_us[1], costs.catch_up_us) == ((0, 4), (100, 106), 2)
+    assert "verify_token_us = 6.0" in capsys.readouterr().out
