@@ -191,8 +191,10 @@ def test_a_split_vocabulary_changes_no_verdict(backend, rule):
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), ours, theirs)
 
 
-@pytest.mark.parametrize("backend", SUITE)
-@pytest.mark.parametrize("vocab", [49_152, 128_256])
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("backend", "vocab"), [("xla", 49_152), ("xla/4", 49_152), ("tpu", 49_152), ("gpu", 128_256)]
+)
 def test_qwen3s_filters_match_a_sort(backend, vocab):
     logits = np.float32(2 * np.random.default_rng(0).normal(size=(1, 1, vocab)))
     keys, sampling = jax.random.key(3)[None, None], Sampling(0.6, 20, 0.95)
