@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from meridian_jax.measuring import read_trace, report
+from meridian_jax.scheduler import load_config
 from tests.toys import ROOT, THINKER, examples
 
 
@@ -39,5 +40,18 @@ def test_the_first_studys_traces_open_and_hold_no_text(name, thinking):
     header, records = read_trace(path)
     assert (header.thinking_mode, header.settings["store_text"]) == (thinking, False)
     pairs = [(r.committed.tolist(), r.at_depth(7).committed.tolist()) for r in records]
-    assert len(pairs) == len(path.read_text().splitlines()) - 1 > 0
+    assert len(pairs) == len(path.read_text().splitlines()) - 1 == 24
     assert all(stored == walked for stored, walked in pairs)
+
+
+def test_the_first_studys_traces_give_its_prior_and_its_table():
+    folder, page = ROOT / "studies/smollm3_ngram", (ROOT / "docs/first-study.md").read_text()
+    found = report(folder / "thinking.jsonl", folder / "control.jsonl")
+    prior = load_config(folder / "prior.toml").acceptance_prior
+    assert found.into_measured_claim().to_prior() == prior
+    assert len(found.domains) == 3
+    for name, domain in found.domains.items():
+        [row] = [line for line in page.splitlines() if line.startswith(f"| {name} |")]
+        gap = domain.gap.difference
+        assert "{:+.2f} [{:+.2f}, {:+.2f}]".format(gap.value, *gap.interval) in row
+        assert f"`{domain.verdict}`" in row
