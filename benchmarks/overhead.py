@@ -23,7 +23,7 @@ DEPTHS, CONTEXT, REPEATS = (1, 3, 7), 128, 8
 
 
 class Recorded(NamedTuple):
-    """A model that looks its logits up by position."""
+    """A model that looks its logits up."""
 
     table: jax.Array  # [positions, V]
 
@@ -37,12 +37,15 @@ class Recorded(NamedTuple):
 
         return cls(jax.jit(logits)(model))
 
-    def init_cache(self, batch: int, capacity: int) -> None:
-        """It has none."""
+    def init_cache(self, batch: int, capacity: int) -> jax.Array:
+        """A count of its passes."""
+        return jnp.zeros(batch, jnp.int32)
 
-    def __call__(self, tokens: jax.Array, start: jax.Array, cache: None) -> tuple[jax.Array, None]:
-        """A state is a row of the table."""
-        return (start[:, None] + jnp.arange(tokens.shape[1])) % len(self.table), None
+    def __call__(
+        self, tokens: jax.Array, start: jax.Array, cache: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        """A state is a row of the table. It depends on the cache, or XLA would run every pass."""
+        return (cache[:, None] + jnp.arange(tokens.shape[1])) % len(self.table), cache + 1
 
     def logits(self, states: jax.Array) -> jax.Array:
         """Those rows."""

@@ -12,14 +12,15 @@ _ROTATIONS = (17, 29, 16, 24), (13, 15, 26, 6)
 
 
 def sample(logits: Array, keys: Array) -> Array:
-    """Draws a token from each row by the Gumbel-max trick: [..., V] and keys [...] to [...].
+    """Draws a token from each row by the Gumbel-max trick: [..., V] and Threefry keys [...] to [...].
 
     Two rows that are given one key get the same noise, which is what couples a drafter to
     its target.
     """
-    vocab = logits.shape[-1]
-    noise = jax.vmap(lambda key: jax.random.gumbel(key, (vocab,), jnp.float32))(keys.ravel())
-    return jnp.argmax(logits + noise.reshape(logits.shape), axis=-1).astype(jnp.int32)
+    ids = jnp.arange(logits.shape[-1], dtype=jnp.int32)
+    scores = logits + gumbel(words(keys[..., None]), ids)
+    # An argmax, but XLA fuses the noise into a real one, and then cannot vectorise it on a CPU.
+    return jnp.where(scores == scores.max(axis=-1, keepdims=True), ids, ids[-1]).min(axis=-1)
 
 
 def coins(keys: Array) -> Array:
@@ -45,7 +46,10 @@ def words(keys: Array) -> tuple[Array, Array]:
 
 
 def gumbel(key: Sequence[Array], ids: Array) -> Array:
-    """The noise that `sample` gives the tokens `ids`, in operations that a kernel has."""
+    """`jax.random.gumbel`'s noise for the tokens `ids`, in operations that a kernel has.
+
+    On a CPU it is also twice as fast.
+    """
     fraction = jax.lax.shift_right_logical(_threefry(key[0], key[1], ids), np.int32(9)).astype(
         jnp.float32
     )

@@ -3,6 +3,7 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -57,7 +58,8 @@ def _verify_at(
     cache, _ = before
     block = drafts.block[:, : depth + 1]
     states, cache = target(block, state.rows.length - 1, cache)
-    raw = target.logits(states)
+    # Or XLA draws this pass's noise ahead of `when`, in every cycle.
+    raw, keys = jax.lax.optimization_barrier((target.logits(states), keys))
     vocabulary, q = Vocabulary(model_axis(state.plan.mesh)), drafts.logits
     found = pallas_kernels.verify(
         raw,
