@@ -12,7 +12,7 @@ _ROTATIONS = (17, 29, 16, 24), (13, 15, 26, 6)
 
 
 def sample(logits: Array, keys: Array) -> Array:
-    """Draws a token from each row by the Gumbel-max trick: [..., V] and Threefry keys [...] to [...].
+    """Draws from each row by the Gumbel-max trick: [..., V] and Threefry keys [...] to [...].
 
     Two rows that are given one key get the same noise, which is what couples a drafter to
     its target.
