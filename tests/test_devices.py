@@ -48,20 +48,20 @@ def step_arguments(backend, batch, monkeypatch, mesh=None):
     )
 
 
-def kernels(backend, batch):
+def kernels(backend, batch, vocab=VOCAB):
     """Each operation, with the shapes of its arguments."""
 
     def verify(rule, logits, q_logits, drafts, lengths, keys):
         # Logits come from a matrix product, as [rows, V].
-        p, q = (x.reshape(batch, -1, VOCAB) for x in (logits, q_logits))
+        p, q = (x.reshape(batch, -1, vocab) for x in (logits, q_logits))
         options = {"rule": rule, "sampler": SAMPLER, "draft_logits": q, "backend": backend}
         return pallas_kernels.verify(p, drafts, lengths, keys, **options)
 
-    logits = [Shape((batch * width, VOCAB), "float32") for width in (DEPTH + 1, DEPTH)]
+    logits = [Shape((batch * width, vocab), "float32") for width in (DEPTH + 1, DEPTH)]
     rest = Shape((batch, DEPTH), "int32"), Shape((batch,), "int32")
     keys = Shape((batch, DEPTH + 1), jax.random.key(0).dtype)
     probe = functools.partial(pallas_kernels.probe, backend=backend)
-    yield probe, (Shape((batch, VOCAB), "bfloat16"),)
+    yield probe, (Shape((batch, vocab), "bfloat16"),)
     for rule in ("coupled", "rejection"):
         yield functools.partial(verify, rule), (*logits, *rest, keys)
 
@@ -85,9 +85,13 @@ def compiled_for(mesh, function, arguments, specs=None, **options):
 @pytest.mark.libtpu
 @pytest.mark.parametrize(("chip", "batch"), [("v5e", 1), ("v5e", 64), ("v6e", 1), ("v6e", 64)])
 def test_the_tpu_compiler_takes_the_kernels_and_they_write_nothing_large(chip, batch):
-    for function, arguments in kernels("tpu", batch):
-        memory = compiled_for(tpu_mesh(chip), function, arguments).memory_analysis()
-        assert memory.temp_size_in_bytes < batch * VOCAB * 4
+    def temporaries(vocab):
+        programs = (compiled_for(tpu_mesh(chip), *each) for each in kernels("tpu", batch, vocab))
+        return np.array([program.memory_analysis().temp_size_in_bytes for program in programs])
+
+    # For one request, small buffers add up to about a row of logits. They must not grow with it.
+    grown = temporaries(VOCAB) if batch > 1 else temporaries(2 * VOCAB) - temporaries(VOCAB)
+    assert (grown < batch * VOCAB * (4 if batch > 1 else 1)).all()
 
 
 @pytest.mark.libtpu
