@@ -19,8 +19,8 @@ def sample(logits: Array, keys: Array) -> Array:
     """
     ids = jnp.arange(logits.shape[-1], dtype=jnp.int32)
     scores = logits + gumbel(words(keys[..., None]), ids)
-    # An argmax, but XLA fuses the noise into a real one, and then cannot vectorise it on a CPU.
-    return jnp.where(scores == scores.max(axis=-1, keepdims=True), ids, ids[-1]).min(axis=-1)
+    # The shift keeps XLA from fusing the noise into the argmax, where a CPU cannot vectorise it.
+    return jnp.argmax(scores - scores.max(axis=-1, keepdims=True), axis=-1).astype(jnp.int32)
 
 
 def coins(keys: Array) -> Array:

@@ -138,6 +138,11 @@ def test_calibration_finds_a_planted_line():
     np.testing.assert_allclose(found.line.mean(axis=0), [-1, 0.5], atol=0.08)
 
 
+def test_a_drafter_without_confidences_has_no_calibrated_chance():
+    chance = jax.jit(lambda calibration: calibration.chance(jnp.full((1, K), jnp.nan)))
+    assert np.isnan(chance(Calibration.trusting(1))).all()
+
+
 def test_hindsight_is_the_best_of_all_schedules(tmp_path):
     table = costs(catch_up_us=7.0)
     replay = replay_of(tmp_path, [[0.5] * 9] * 12, table)

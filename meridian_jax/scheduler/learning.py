@@ -52,7 +52,8 @@ class Calibration(NamedTuple):
 
     def chance(self, confidence: Array) -> Array:
         """Of acceptance, for each confidence [B, K]. NaN for one that is not in [0, 1]."""
-        return jax.nn.sigmoid(self.line[:, :1] + self.line[:, 1:] * _log_odds(confidence))
+        chance = jax.nn.sigmoid(self.line[:, :1] + self.line[:, 1:] * _log_odds(confidence))
+        return jnp.where((confidence >= 0) & (confidence <= 1), chance, jnp.nan)
 
     def add(self, confidence: Array, tested: Array, accepted: Array, memory: float) -> Self:
         """Takes in one cycle's drafts, each [B, K]."""
@@ -71,5 +72,5 @@ class Calibration(NamedTuple):
 
 
 def _log_odds(confidence: Array) -> Array:
-    valid = (confidence >= 0) & (confidence <= 1)
-    return jnp.where(valid, logit(jnp.clip(confidence, 0.01, 0.99)), jnp.nan)
+    # Never NaN: on a CPU, XLA compiles the sigmoid of a constant NaN to an arbitrary number.
+    return logit(jnp.clip(jnp.nan_to_num(confidence), 0.01, 0.99))
