@@ -12,7 +12,7 @@ from scipy import stats
 from meridian_jax import InputError, ModelDrafter, NgramDrafter, SpeculationConfig
 from meridian_jax.decoding import Plan, Sampling, Weights, empty_state, new_row, step
 from meridian_jax.scheduler import Fixed, make_policy
-from pallas_kernels import noise
+from pallas_kernels import noise, ops
 from tests.test_sampling import by_sorting
 from tests.toys import Markov, request
 
@@ -59,15 +59,23 @@ def test_the_output_has_the_targets_distribution(rule, drafter):
     assert p_value(tokens) > 1e-3
 
 
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Replaces a function of `noise`. No trace of `verify` crosses into the test or out of it."""
+    ops._verify.clear_cache()
+    yield lambda name, function: monkeypatch.setattr(noise, name, function)
+    ops._verify.clear_cache()
+
+
 @pytest.mark.parametrize("rule", ["rejection", "block"])
-def test_a_resample_that_reuses_the_drafts_noise_is_caught(rule, monkeypatch):
-    monkeypatch.setattr(noise, "resample", noise.sample)
+def test_a_resample_that_reuses_the_drafts_noise_is_caught(rule, sabotage):
+    sabotage("resample", noise.sample)
     assert p_value(responses(TARGET, ModelDrafter(Markov(DRAFT), "q"), rule)[0]) < 1e-6
 
 
-def test_coupled_noise_that_is_a_tenth_too_weak_is_caught(monkeypatch):
+def test_coupled_noise_that_is_a_tenth_too_weak_is_caught(sabotage):
     sample = noise.sample
-    monkeypatch.setattr(noise, "sample", lambda logits, keys: sample(logits / 0.9, keys))
+    sabotage("sample", lambda logits, keys: sample(logits / 0.9, keys))
     assert p_value(responses(TARGET, ModelDrafter(Markov(DRAFT), "q"), "coupled")[0]) < 1e-6
 
 
