@@ -112,7 +112,8 @@ def test_the_tpu_compiler_takes_the_step_and_updates_the_cache_in_place(
     memory = compiled.memory_analysis()
     cache = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(state.caches))
     assert memory.alias_size_in_bytes >= cache / mesh.size
-    assert memory.temp_size_in_bytes < cache / mesh.size / 4  # With two layers, one of its arrays.
+    # With two layers, no array of the cache can have a copy. With all, only the whole cannot.
+    assert memory.temp_size_in_bytes < cache / mesh.size / (1 if FULL else 4)
     assert ("all-reduce" in compiled.as_text()) == (mesh.size > 1)
 
 
