@@ -1,7 +1,7 @@
 """Speculative decoding that knows when speculation pays."""
 
 from meridian_jax.decoding import Cycle, Decoder, Options, Response, Stream
-from meridian_jax.drafters import Drafter, ModelDrafter, NgramDrafter, Proposal
+from meridian_jax.drafters import Drafter, HybridDrafter, ModelDrafter, NgramDrafter, Proposal
 from meridian_jax.errors import InputError
 from meridian_jax.prompts import Prompt, read_prompts
 from meridian_jax.provenance import SyntheticProvenanceError
@@ -25,6 +25,7 @@ __all__ = [
     "Drafter",
     "Guard",
     "GuardStatus",
+    "HybridDrafter",
     "InputError",
     "ModelDrafter",
     "NgramDrafter",

@@ -12,6 +12,7 @@ import tqdm
 from absl import flags
 
 from meridian_jax.cli import decoding_flags, device_flags
+from meridian_jax.cli.costs import can_have_costs, with_costs
 from meridian_jax.errors import InputError
 from meridian_jax.measuring import bench, bench_kernels, bench_steps
 from meridian_jax.scheduler.config import PolicyName
@@ -44,18 +45,23 @@ def run(values: flags.FlagValues) -> int:
     if values.batch_sizes is not None:
         raise InputError("--batch_sizes goes with --kernels or --steps; prompts take --batch_size")
     options, prompts = decoding_flags.options(values), decoding_flags.prompts(values)
-    modes = _modes(values)
-    size = values.batch_size
+    depths, size = decoding_flags.integers(values, "depths"), values.batch_size
+    if depths and values.depth is not None:
+        raise InputError("give either --depth or --depths")
     with device_flags.hosts(values):
         decoder = decoding_flags.decoder(values)
+        every = [p for p in get_args(PolicyName) if p != "adaptive" or can_have_costs(options)]
+        policies = [values.policy] if values.policy else every
+        deepest = {"policy": policies[-1], "depth": max(depths) if depths else values.depth}
+        found = with_costs(decoder, prompts, options | deepest, lambda n: (n, n % size or size))
         report = bench(
             decoder,
             prompts,
-            modes,
+            _modes(policies, depths),
             repeats=2 if values.repeats is None else values.repeats,
             rounding=values.rounding,
             progress=_progress,
-            **decoding_flags.with_costs(decoder, prompts, options, lambda n: (n, n % size or size)),
+            **options | {"costs": found["costs"]},
         )
         print(json.dumps(report.to_json()) if values.json else report)
     return 0
@@ -80,12 +86,7 @@ def _time_device(values: flags.FlagValues) -> int:
     return 0
 
 
-def _modes(values: flags.FlagValues) -> dict[str, dict[str, Any]]:
-    every = [name for name in get_args(PolicyName) if name != "adaptive" or values.costs]
-    policies = [values.policy] if values.policy else every
-    if not values.depths:
+def _modes(policies: list[str], depths: list[int] | None) -> dict[str, dict[str, Any]]:
+    if not depths:
         return {policy: {"policy": policy} for policy in policies}
-    if values.depth is not None:
-        raise InputError("give either --depth or --depths")
-    depths = decoding_flags.integers(values, "depths") or []
     return {f"{p} {depth}": {"policy": p, "depth": depth} for p in policies for depth in depths}

@@ -3,23 +3,18 @@
 import dataclasses
 import datetime
 import functools
-from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
-import tqdm
 from absl import flags
 
 from meridian_jax.cli import device_flags
 from meridian_jax.decoding import Decoder, Options
-from meridian_jax.decoding.job import Job
 from meridian_jax.decoding.options import RuleName
 from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName
 from meridian_jax.errors import InputError, check_int, naming
 from meridian_jax.prompts import Prompt, read_prompts
 from meridian_jax.scheduler.config import PolicyName
 from pallas_kernels import Backend
-
-profiling = functools.partial(tqdm.tqdm, desc="Profiling", unit="run", leave=False, disable=None)
 
 
 def define(values: flags.FlagValues) -> None:
@@ -39,8 +34,9 @@ def define(values: flags.FlagValues) -> None:
     text(
         "drafter",
         "auto",
-        "none, ngram, or a hub id or folder. auto is SmolLM2-135M-Instruct for the default "
-        "target, and ngram for any other.",
+        "none, ngram, or a hub id or folder. ngram+ before a model copies long matches first, and "
+        ":int8 after it rounds its weights. auto is SmolLM2-135M-Instruct for the default target, "
+        "with both on a CPU, and ngram for any other.",
     )
     choice("dtype", "bfloat16", get_args(DTypeName), "Of the weights and the cache.")
 
@@ -64,9 +60,13 @@ def define(values: flags.FlagValues) -> None:
     integer("batch_size", Options.batch_size, "Responses decoded together.")
 
     text("config", None, "A TOML file of scheduler settings. Flags override it.")
-    choice("policy", None, get_args(PolicyName), "How to choose depth. By default, guarded.")
+    choice("policy", None, get_args(PolicyName), "How to choose depth. By default, adaptive.")
     text("costs", None, "The cost table for adaptive. By default it is profiled once, and kept.")
-    integer("depth", None, "The baseline depth. By default 7, or a measured one if there is one.")
+    integer(
+        "depth",
+        None,
+        "The baseline depth. By default 7; 1 for the default pair on a CPU, unless adaptive.",
+    )
     choice("rule", Options.rule, get_args(RuleName), "How drafts are verified when sampling.")
     boolean("strict", Options.strict, "Give every pass one shape: slower, but no near tie flips.")
     choice("backend", Options.backend, get_args(Backend), "The implementation of verification.")
@@ -118,24 +118,3 @@ def decoder(values: flags.FlagValues) -> Decoder:
     return Decoder(
         values.target, values.drafter, dtype=values.dtype, mesh=device_flags.mesh(values)
     )
-
-
-def with_costs(
-    decoder: Decoder,
-    prompts: list[Prompt],
-    keywords: dict[str, Any],
-    batches: Callable[[int], Iterable[int]] = lambda responses: [responses],
-) -> dict[str, Any]:
-    """`keywords`, with the kept cost table if they are for `adaptive` and name none.
-
-    `batches` gives the sizes of the jobs that this many responses will be decoded in.
-    """
-    settings, pair = Options(**keywords), decoder.models
-    adaptive = settings.speculation(pair.default_config()).policy == "adaptive"
-    if not (adaptive and pair.has_drafter and settings.depth != 0) or settings.costs is not None:
-        return keywords
-    from meridian_jax.measuring.profiling import kept_profile  # Its package is slow to import.
-
-    checked = Job(pair, prompts, dataclasses.replace(settings, policy="fixed"))
-    sizes = sorted({settings.rows_for(count) for count in batches(len(checked.requests))})
-    return keywords | {"costs": kept_profile(decoder, sizes, progress=profiling, **keywords)}

@@ -11,6 +11,7 @@ from typing import Any
 from absl import flags
 
 from meridian_jax.cli import decoding_flags, device_flags
+from meridian_jax.cli.costs import can_have_costs, with_costs
 from meridian_jax.decoding import Options, Response
 from meridian_jax.decoding.job import Job
 
@@ -29,7 +30,9 @@ def run(values: flags.FlagValues) -> int:
     keywords, prompts = decoding_flags.options(values), decoding_flags.prompts(values)
     with device_flags.hosts(values):
         decoder = decoding_flags.decoder(values)
-        options = Options(**decoding_flags.with_costs(decoder, prompts, keywords))
+        if values.policy is None and values.config is None and can_have_costs(keywords):
+            keywords["policy"] = "adaptive"
+        options = Options(**with_costs(decoder, prompts, keywords))
         return _decode(Job(decoder.models, prompts, options), options, values)
 
 

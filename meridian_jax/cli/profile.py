@@ -12,6 +12,7 @@ import tomli_w
 from absl import flags
 
 from meridian_jax.cli import decoding_flags
+from meridian_jax.cli.costs import profiling
 from meridian_jax.errors import InputError, naming
 from meridian_jax.measuring.profiling import CONTEXTS, profile
 from meridian_jax.scheduler import CostTable, load_costs, save_costs
@@ -29,7 +30,9 @@ def define_flags(values: flags.FlagValues) -> None:
     where: dict[str, Any] = {"flag_values": values, "module_name": "Profiling"}
     flags.DEFINE_string("out", None, "The cost table to write.", **where)
     flags.DEFINE_list("batch_sizes", None, "By default, --batch_size.", **where)
-    flags.DEFINE_list("depths", None, "The passes to time. By default 1,3,7.", **where)
+    flags.DEFINE_list(
+        "depths", None, "The passes to time. By default 1,3,7; on a CPU 4 too.", **where
+    )
     flags.DEFINE_list("contexts", list(map(str, CONTEXTS)), "Lengths of text.", **where)
     flags.DEFINE_integer("repeats", 3, "How often to time each.", **where)
 
@@ -45,7 +48,7 @@ def run(values: flags.FlagValues) -> int:
             load_costs(values.out)
     lists = {n: decoding_flags.integers(values, n) for n in ("batch_sizes", "depths", "contexts")}
     keywords: dict[str, Any] = decoding_flags.fields(values) | lists | {"repeats": values.repeats}
-    table = profile(decoding_flags.decoder(values), progress=decoding_flags.profiling, **keywords)
+    table = profile(decoding_flags.decoder(values), progress=profiling, **keywords)
     save_costs(table, values.out)
     print(json.dumps(as_plain(table)) if values.json else _text(table))
     return 0

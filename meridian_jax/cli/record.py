@@ -12,6 +12,7 @@ from typing import Any
 from absl import flags
 
 from meridian_jax.cli import decoding_flags
+from meridian_jax.cli.costs import with_costs
 from meridian_jax.decoding import Options
 from meridian_jax.errors import InputError
 from meridian_jax.measuring import record
@@ -24,7 +25,7 @@ def define_flags(values: flags.FlagValues) -> None:
     values.set_default("batch_size", 8)
     values.set_default("max_new_tokens", 2048)
     values["prompts"].help += " A file's stem is its domain. By default, a built-in set."
-    values["policy"].help = values["policy"].help.replace("guarded.", "fixed.")
+    values["policy"].help = values["policy"].help.replace("adaptive.", "fixed.")
     values["depth"].help = "The depth to draft. By default 7."
     values["json"].help = "Print the counts of responses as JSON."
     where: dict[str, Any] = {"flag_values": values, "module_name": "Recording"}
@@ -52,7 +53,7 @@ def run(values: flags.FlagValues) -> int:
     given = values.prompt or values.prompts
     prompts = decoding_flags.prompts(values) if given else starter_prompts(values.rows)
     decoder = decoding_flags.decoder(values)
-    options = decoding_flags.with_costs(decoder, prompts, options)
+    options = with_costs(decoder, prompts, options)
     done = record(
         decoder,
         prompts,

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from meridian_jax.decoding.compiling import cache_programs_on_disk
+from meridian_jax.decoding.drafter_source import Source
 from meridian_jax.decoding.job import Job
 from meridian_jax.decoding.options import Options
-from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName, ModelPair, Source
+from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName, ModelPair
 from meridian_jax.decoding.response import Response
 from meridian_jax.drafters import Drafter
 from meridian_jax.errors import InputError
@@ -49,8 +50,9 @@ class Decoder:
 
     Args:
       target: a hub id or a folder.
-      drafter: a hub id or folder, `ngram`, `none` or a `Drafter` of your own. `auto` is
-        SmolLM2-135M-Instruct for the default target, and `ngram` for any other.
+      drafter: a hub id or folder, `ngram`, `none` or a `Drafter` of your own. `ngram+` before a
+        model copies long matches first, and `:int8` after it rounds its weights. `auto` is
+        SmolLM2-135M-Instruct for the default target, with both on a CPU, and else `ngram`.
       dtype: `bfloat16` or `float32`, for weights and cache.
       mesh: (data, model): split the batch over `data` devices, and the target over `model`. Or a
         `jax.sharding.Mesh` whose axes have those names.

@@ -25,6 +25,7 @@ class Drafts(NamedTuple):
     lengths: Array  # [B] int32, how many drafts are real
     confidence: Array  # [B, K] float32, NaN if the drafter gives none or made no such draft
     logits: Array | None  # [B, K, V], if the drafts were sampled and the rule reads them
+    copied: Array  # [B] bool, they were looked up
     cut: Array  # [B] bool, an id outside the vocabulary ended the chain
     fault: Array  # [B] bool, that, or a confidence outside [0, 1]
 
@@ -45,7 +46,7 @@ def draft(
         jnp.tile(anchor, deepest + 1),
         jnp.full((len(depth), deepest), np.float32("nan")),
     )
-    nothing = Drafts(block, depth, jnp.zeros_like(depth), unknown, None, false, false)
+    nothing = Drafts(block, depth, jnp.zeros_like(depth), unknown, None, false, false, false)
     if drafter is None or deepest == 0:
         return state.caches.drafter, nothing
 
@@ -59,11 +60,10 @@ def draft(
         drafter_state, proposal = drafter.propose(drafter_state, context)
         if reviser is None:
             return drafter_state, _checked(drafter, proposal, state, anchor, depth)
-        if proposal.revised is None:
-            drafts = _checked(drafter, proposal, state, anchor, depth)
-            return drafter_state, _trimmed(drafts, reviser, proposal.confidence is not None)
-        revised = jnp.clip(proposal.revised.astype(jnp.int32), 0, reviser.most)
-        return drafter_state, _checked(drafter, proposal, state, anchor, revised)
+        made = depth if proposal.revised is None else proposal.revised.astype(jnp.int32)
+        made = jnp.where(_copied(proposal), reviser.most, jnp.clip(made, 0, reviser.most))
+        drafts = _checked(drafter, proposal, state, anchor, made)
+        return drafter_state, _trimmed(drafts, proposal, reviser)
 
     logits = jax.tree.map(jnp.zeros_like, propose.eval_shape(state.caches.drafter)[1].logits)
     skipped = state.caches.drafter, nothing._replace(logits=logits)
@@ -98,6 +98,8 @@ def _checked(
                 f"That choice could look at them, which would bias {state.rule!r}; use 'coupled'"
             )
         depth = jnp.clip(proposal.lengths.astype(jnp.int32), 0, depth)
+    copied = _copied(proposal)
+    chex.assert_shape(copied, shape[:1], custom_message=f"{name}: Proposal.copied")
 
     offered = jnp.arange(shape[1]) < depth[:, None]
     valid = (proposal.tokens >= 0) & (proposal.tokens < vocab)
@@ -114,15 +116,24 @@ def _checked(
     block = jnp.concatenate([anchor, tokens], axis=1)
     lengths = usable.sum(axis=1, dtype=jnp.int32)
     fault = (offered & faulty).any(axis=1)
-    return Drafts(block, wanted, lengths, confidence, logits, lengths < depth, fault)
+    return Drafts(block, wanted, lengths, confidence, logits, copied, lengths < depth, fault)
 
 
-def _trimmed(drafts: Drafts, reviser: Reviser, confident: bool) -> Drafts:
-    """Lets the policy decline drafts that were all made at once."""
-    rounds = drafts.confidence.shape[1] if confident else 1
-    kept, _ = reviser._replace(most=drafts.lengths).settle(
-        drafts.lengths, drafts.confidence, rounds
-    )
+def _copied(proposal: Proposal) -> Array:
+    copied = proposal.copied
+    return jnp.zeros(len(proposal.tokens), bool) if copied is None else copied.astype(bool)
+
+
+def _trimmed(drafts: Drafts, proposal: Proposal, reviser: Reviser) -> Drafts:
+    """Lets the policy decline drafts that were made without asking it."""
+    kept, confidence = drafts.lengths, drafts.confidence
+    if proposal.revised is None:
+        rounds = 1 if proposal.confidence is None else confidence.shape[1]
+        drawn = jnp.where(drafts.copied, 0, kept)
+        drawn, _ = reviser._replace(most=drawn).settle(drawn, confidence, rounds)
+        kept = jnp.where(drafts.copied, kept, drawn)
+    if proposal.copied is not None:
+        kept = reviser.choose_copies(kept, confidence, drafts.copied)
     return drafts._replace(
         wanted=jnp.where(kept < drafts.lengths, kept, drafts.wanted), lengths=kept
     )

@@ -153,8 +153,8 @@ class Job:
         return {
             "policy": type(policy).__name__ if own else config.policy,
             "depth": policy.max_depth
-            if own
-            else min(config.baseline_proposal_len, policy.max_depth),
+            if own or policy == Fixed(0)
+            else config.baseline_proposal_len,
             "max_proposal_len": config.max_proposal_len,
             "prior": type(config.acceptance_prior).__name__.lower(),
             "max_new_tokens": int(options.max_new_tokens),

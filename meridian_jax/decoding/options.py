@@ -37,7 +37,8 @@ class Options:
       backend: the implementation of verification: `auto`, `xla`, `tpu` or `gpu`.
       config: the scheduler's settings, or the path of a TOML file of them.
       policy: overrides the config's: `fixed`, `guarded`, `adaptive`, or a `Policy` of your own.
-      costs: the cost table that `adaptive` needs, or the path of one.
+      costs: the cost table that `adaptive` needs, or the path of one. Without a `policy` or a
+        `config`, it chooses that policy.
       depth: overrides the config's baseline. 0 is plain decoding.
       chat: treat text as a user's message, if the model has a chat template.
       thinking: the template's `enable_thinking`. None leaves its default.
@@ -100,6 +101,8 @@ class Options:
             object.__setattr__(self, "costs", load_costs(self.costs))
         if not isinstance(self.costs, CostTable | None):
             raise InputError(f"costs must be a CostTable or a path, not {self.costs!r}")
+        if self.costs is not None and self.policy is None and self.config is None:
+            object.__setattr__(self, "policy", "adaptive")
         self.sampling(Sampling())  # These two check the settings that they override.
         self.speculation(SpeculationConfig())
 

@@ -4,27 +4,29 @@ import datetime
 import functools
 import os
 import platform
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 
 from meridian_jax import provenance
+from meridian_jax.decoding.drafter_source import DraftModel, Source, open_drafter
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.decoding.state import Weights
-from meridian_jax.drafters import Drafter, ModelDrafter, NgramDrafter
-from meridian_jax.errors import InputError, check_choice, naming
+from meridian_jax.drafters import Drafter
+from meridian_jax.errors import check_choice, naming
 from meridian_jax.mesh import MODEL, MeshLike, make_mesh, replicated
 from meridian_jax.models import Checkpoint, Tokenizer, Transformer
 from meridian_jax.scheduler import SpeculationConfig
 from meridian_jax.version import __version__
 
-Source: TypeAlias = str | os.PathLike[str]
 DTypeName = Literal["bfloat16", "float32"]
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_PAIR_CPU_DEPTH = 1  # Measured: see docs/performance.md.
+# Measured, on a CPU alone: see docs/performance.md.
+DEFAULT_CPU_DRAFTER = f"ngram+{DEFAULT_DRAFTER}:int8"
+DEFAULT_PAIR_CPU_DEPTH = 1
 
 
 class ModelPair:
@@ -48,15 +50,19 @@ class ModelPair:
         with naming(f"{self.checkpoint.name}: generation_config.json"):
             self.sampling = Sampling.from_hf(self.checkpoint.generation)
         if drafter == "auto":
-            drafter = DEFAULT_DRAFTER if self.checkpoint.name == DEFAULT_TARGET else "ngram"
-        self._drafter = _open_drafter(drafter)
+            model = DEFAULT_CPU_DRAFTER if jax.default_backend() == "cpu" else DEFAULT_DRAFTER
+            drafter = model if self.checkpoint.name == DEFAULT_TARGET else "ngram"
+        self._drafter = open_drafter(drafter)
+        self._draft_files = (
+            self._drafter.checkpoint if isinstance(self._drafter, DraftModel) else None
+        )
         self.tokenizer = Tokenizer(self.checkpoint)
-        if isinstance(self._drafter, Checkpoint):
-            Tokenizer(self._drafter).check_same_as(self.tokenizer)
+        if self._draft_files is not None:
+            Tokenizer(self._draft_files).check_same_as(self.tokenizer)
 
     @property
     def drafter_name(self) -> str:
-        """`none`, `ngram`, a hub id, a folder, or the name of a drafter of your own."""
+        """As `--drafter` spells it, or the name of a drafter of your own."""
         return "none" if self._drafter is None else self._drafter.name
 
     @property
@@ -67,14 +73,12 @@ class ModelPair:
     @property
     def deterministic(self) -> bool:
         """Whether the text alone decides the drafts."""
-        return isinstance(self._drafter, Drafter) and self._drafter.deterministic
+        return self._drafter is not None and self._drafter.deterministic
 
     def default_config(self, policy: object = None) -> SpeculationConfig:
         """The scheduler's defaults, with a measured baseline for a policy that cannot find one."""
-        default_pair = (self.checkpoint.name, self.drafter_name) == (
-            DEFAULT_TARGET,
-            DEFAULT_DRAFTER,
-        )
+        names = self.checkpoint.name, self._draft_files and self._draft_files.name
+        default_pair = names == (DEFAULT_TARGET, DEFAULT_DRAFTER)
         if default_pair and jax.default_backend() == "cpu" and policy != "adaptive":
             return SpeculationConfig(baseline_proposal_len=DEFAULT_PAIR_CPU_DEPTH)
         return SpeculationConfig()
@@ -87,7 +91,7 @@ class ModelPair:
             target_model=self.checkpoint.name,
             thinking_mode=thinking,
             recorded_on=datetime.date.today(),
-            draft_revision=getattr(self._drafter, "revision", None),
+            draft_revision=getattr(self._draft_files or self._drafter, "revision", None),
             target_revision=self.checkpoint.revision,
             temperature=float(sampling.temperature),
             top_k=int(sampling.top_k),
@@ -107,12 +111,16 @@ class ModelPair:
             "passes": "strict" if strict else "by depth",
         }
 
+    def check_weights(self) -> None:
+        """Downloads both models' weights, and checks their headers."""
+        for files in filter(None, (self._draft_files, self.checkpoint)):
+            files.check_weights()
+
     def weights(self, *, drafting: bool = True) -> Weights:
         """Loads what has not been loaded, after checking the files of both."""
         if not drafting:
             return Weights(self._target)
-        if isinstance(self._drafter, Checkpoint):
-            self._drafter.check_weights()
+        self.check_weights()
         return Weights(self._target, self._loaded_drafter)
 
     @functools.cached_property
@@ -123,29 +131,8 @@ class ModelPair:
     def _loaded_drafter(self) -> Drafter | None:
         """Whole on every device: its passes are too small to repay talking between them."""
         drafter = self._drafter
-        if isinstance(drafter, Checkpoint):
-            shared = drafter == self.checkpoint and self.mesh is None
-            drafter = ModelDrafter(
-                self._target if shared else drafter.load(self.dtype), drafter.name
-            )
+        if isinstance(drafter, DraftModel):
+            files, int8 = drafter.checkpoint, drafter.int8
+            shared = files == self.checkpoint and self.mesh is None and not int8
+            drafter = drafter.around(self._target if shared else files.load(self.dtype, int8=int8))
         return drafter if self.mesh is None else replicated(drafter, self.mesh)
-
-
-def _open_drafter(drafter: Source | Drafter | None) -> Checkpoint | Drafter | None:
-    if drafter is None or drafter == "none":
-        return None
-    if drafter == "ngram":
-        return NgramDrafter()
-    if isinstance(drafter, str | os.PathLike):
-        with naming("the drafter must be none, ngram or a checkpoint"):
-            return Checkpoint.open(drafter)
-    if not isinstance(drafter, Drafter):
-        raise InputError(
-            f"{drafter!r} is no drafter: it needs name, deterministic, init, propose and commit"
-        )
-    if jax.tree_util.all_leaves([drafter]):
-        raise InputError(
-            f"the drafter {drafter.name!r} must be a pytree: register its class with "
-            "jax.tree_util.register_dataclass, or register_static if it has no weights"
-        )
-    return drafter

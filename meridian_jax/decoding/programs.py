@@ -16,7 +16,6 @@ from meridian_jax.decoding.state import Caches, Info, Plan, State, Weights
 from meridian_jax.decoding.step import step
 from meridian_jax.mesh import rows_a_group, to_host
 from meridian_jax.models.linear import pass_options
-from meridian_jax.scheduler import Adaptive
 from pallas_kernels import Sampler
 
 _LEAST_CAPACITY = 512
@@ -76,8 +75,6 @@ class Programs:
     def halving_pays(self, steps: int) -> bool:
         """Whether this many steps of half the batch repay a compile. Only a CPU feels idle rows."""
         plan = self._plan
-        if isinstance(plan.policy, Adaptive):  # Its costs are those of this batch.
-            return False
         if jax.default_backend() != "cpu" or plan.strict_depth is not None or plan.mesh is not None:
             return False
         return self._parameters * (self.batch // 2) * steps > _COMPILE_PRODUCTS

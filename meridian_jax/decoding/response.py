@@ -31,6 +31,7 @@ class Cycle:
       drafter_fault: the drafter gave an id outside the vocabulary or a confidence outside [0, 1].
       drafts: the token ids that the drafter offered.
       confidences: the drafter's for each of them; empty if it gives none.
+      copied: a hybrid drafter looked them up, and did not ask its model.
       seconds: its wall time when streaming; otherwise the mean of the cycles that ran with it.
     """
 
@@ -44,6 +45,7 @@ class Cycle:
     drafter_fault: bool
     drafts: tuple[int, ...] = ()
     confidences: tuple[float, ...] = dataclasses.field(default=(), compare=False)
+    copied: bool = False
     seconds: float = dataclasses.field(compare=False)
 
 

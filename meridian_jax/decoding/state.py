@@ -135,6 +135,7 @@ class Info(NamedTuple):
     offered: Array  # [B] int32, drafts that the drafter gave
     drafts: Array  # [B, K] int32
     confidence: Array  # [B, K] float32, the drafter's, or NaN if it gives none
+    copied: Array  # [B] bool, the drafts were looked up, and no model ran for them
     proposed: Array  # [B] int32, drafts verified, up to an accepted stop token
     accepted: Array  # [B] int32, drafts committed
     committed: Array  # [B] int32, tokens committed

@@ -68,7 +68,8 @@ def _commit(
         support=verified.support[batch, verified.accepted],
         router=router,
         policy=plan.policy.update(
-            rows.policy, Outcome(proposed, accepted, _observe(rows), drafts.confidence)
+            rows.policy,
+            Outcome(proposed, accepted, _observe(rows), drafts.confidence, drafts.copied),
         ),
     )
     return after, Info(
@@ -80,6 +81,7 @@ def _commit(
         offered=drafts.lengths,
         drafts=drafts.block[:, 1:],
         confidence=drafts.confidence,
+        copied=drafts.copied,
         proposed=proposed,
         accepted=accepted,
         committed=count,

@@ -84,6 +84,7 @@ class Transcript:
                 drafter_fault=info.drafter_fault,
                 drafts=tuple(info.drafts[: info.offered]),
                 confidences=confidences if known else (),
+                copied=info.copied,
                 seconds=seconds,
             )
             self.cycles.append(cycle)

@@ -1,7 +1,16 @@
 """Drafters: cheap guesses at the tokens that the target will choose."""
 
+from meridian_jax.drafters.hybrid import HybridDrafter
 from meridian_jax.drafters.model import ModelDrafter
 from meridian_jax.drafters.ngram import NgramDrafter
 from meridian_jax.drafters.protocol import Block, Context, Drafter, Proposal
 
-__all__ = ["Block", "Context", "Drafter", "ModelDrafter", "NgramDrafter", "Proposal"]
+__all__ = [
+    "Block",
+    "Context",
+    "Drafter",
+    "HybridDrafter",
+    "ModelDrafter",
+    "NgramDrafter",
+    "Proposal",
+]

@@ -13,8 +13,9 @@ from meridian_jax.drafters.protocol import Block, Context, Proposal
 from meridian_jax.models import LanguageModel
 
 # After a full accept the drafter is two tokens behind. Two cost about what one does, since the
-# weights are read once, so every pass takes two and one compiled pass serves every case.
+# weights are read once, so every pass that drafts takes two.
 _WIDTH = 2
+_FAR_BEHIND = 3 * _WIDTH  # With more to read than this, a wide pass without logits is cheaper.
 
 
 class ModelState(NamedTuple):
@@ -53,6 +54,7 @@ class ModelDrafter:
             jnp.zeros((*shape, context.vocab_size)),
             jnp.full(shape, np.float32("nan")),
         )
+        state = self._catch_up(state, context)
         done = jax.lax.while_loop(
             lambda drafting: (drafting.made < drafting.depth).any(),
             lambda drafting: self._advance(drafting, context),
@@ -68,6 +70,18 @@ class ModelDrafter:
         if block.is_prompt:
             return ModelState(self.model(block.tokens, block.start, state.cache)[1], end)
         return ModelState(state.cache, jnp.minimum(state.read, end))
+
+    def _catch_up(self, state: ModelState, context: Context) -> ModelState:
+        width = 8 if jax.default_backend() == "cpu" else 128  # A CPU pays for padding.
+
+        def far_behind(state: ModelState) -> Array:
+            return ((context.depth > 0) & (context.length - state.read > _FAR_BEHIND)).any()
+
+        def read_on(state: ModelState) -> ModelState:
+            _, cache = self.model(_take(context.tokens, state.read, width), state.read, state.cache)
+            return ModelState(cache, jnp.minimum(state.read + width, context.length - 1))
+
+        return jax.lax.while_loop(far_behind, read_on, state)
 
     def _advance(self, drafting: _Drafting, context: Context) -> _Drafting:
         """One pass. Rows that want a draft draw together, once all have caught up."""

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from meridian_jax.drafters.protocol import Block, Context, Proposal
 from meridian_jax.errors import check_int
@@ -37,20 +38,30 @@ class NgramDrafter:
         """The text is all that it needs."""
 
     def propose(self, state: None, context: Context) -> tuple[None, Proposal]:
-        """Continues the match. A copy that reaches the text's end goes on into its own drafts."""
+        """Continues the match, if it is long enough."""
+        drafts, matched = self.match(context)
+        return None, Proposal(drafts, jnp.where(matched >= self.shortest, context.depth, 0))
+
+    def match(self, context: Context) -> tuple[Array, Array]:
+        """What followed the best match, [B, K], and its length, [B].
+
+        A copy that reaches the text's end goes on into its own drafts.
+        """
         tokens, anchor = context.tokens, context.length[:, None] - 1
         ends = jnp.arange(tokens.shape[1])
         suffix = context.window(context.length - self.longest, self.longest)
-        alive, matched = ends < anchor, jnp.zeros_like(tokens)
-        for back in range(self.longest):
-            alive &= (ends >= back) & (jnp.roll(tokens, back, axis=1) == suffix[:, -1 - back, None])
-            matched += alive
+
+        def extend(matched: Array, one: tuple[Array, Array]) -> tuple[Array, None]:
+            back, token = one
+            same = (ends >= back) & (jnp.roll(tokens, back, axis=1) == token[:, None])
+            return matched + ((matched == back) & same & (ends < anchor)), None
+
+        backward = jnp.arange(self.longest), suffix.T[::-1]
+        matched, _ = jax.lax.scan(extend, jnp.zeros_like(tokens), backward, unroll=4)
         best = jnp.argmax(matched * len(ends) + ends, axis=1, keepdims=True)
         period = jnp.maximum(anchor - best, 1)
         source = best + 1 + jnp.arange(context.max_depth) % period
-        drafts = jnp.take_along_axis(tokens, source, axis=1, mode="clip")
-        found = matched.max(axis=1) >= self.shortest
-        return None, Proposal(drafts, lengths=jnp.where(found, context.depth, 0))
+        return jnp.take_along_axis(tokens, source, axis=1, mode="clip"), matched.max(axis=1)
 
     def commit(self, state: None, block: Block) -> None:
         """There is nothing to remember."""

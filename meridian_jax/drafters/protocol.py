@@ -50,6 +50,7 @@ class Proposal(NamedTuple):
     logits: Array | None = None  # [B, K, V], exactly those that sampled tokens were drawn from
     confidence: Array | None = None  # [B, K] in [0, 1]; number k must not depend on token k
     revised: Array | None = None  # [B] int32, the last depths that `Context.revise` returned
+    copied: Array | None = None  # [B] bool, rows with K drafts that were looked up, at no cost
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,12 +31,14 @@ class DenseTable:
       offered: [tokens], how many drafts the drafter gave.
       matched: [tokens], how many of those, from the first on, are the response's tokens.
       confidences: [tokens, depth] with NaN past each proposal's end, if the drafter gives any.
+      copied: [tokens], 1 where a hybrid drafter looked its drafts up, if it ever did.
     """
 
     depth: int
     offered: np.ndarray
     matched: np.ndarray
     confidences: np.ndarray | None = None
+    copied: np.ndarray | None = None
 
     @classmethod
     def of(cls, response: Response, depth: int) -> Self:
@@ -48,8 +50,10 @@ class DenseTable:
             for start, drafts in enumerate(proposals)
         ]
         confidences = padded([(), *(cycle.confidences for cycle in response.cycles)])
+        offered = np.array([*map(len, proposals)], int)
+        copied = np.array([0, *(cycle.copied for cycle in response.cycles)], int)
         return cls(
-            depth, np.array([*map(len, proposals)], int), np.array(matched, int), confidences
+            depth, offered, np.array(matched, int), confidences, copied if copied.any() else None
         )
 
     def walk(self, depth: int) -> Walk:

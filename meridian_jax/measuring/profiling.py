@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,14 +17,16 @@ from meridian_jax.decoding.backend import choose_backend
 from meridian_jax.decoding.compiling import cache_folder
 from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.decoding.programs import capacity_for
-from meridian_jax.drafters import Block, Context, Proposal
+from meridian_jax.drafters import Block, Context, HybridDrafter, Proposal
 from meridian_jax.errors import InputError, check_int, naming
 from meridian_jax.measuring.timing import HeldStep, take_turns
 from meridian_jax.scheduler import Costs, CostTable, Fixed, load_costs, save_costs
 from meridian_jax.scheduler.config import MAX_DEPTH
 from meridian_jax.scheduler.cost_table import check_rising
 
-CONTEXTS = 128, 1000
+_SPARE = 24  # positions at the end of a cache that are left for drafts
+CONTEXTS = 128, 1024 - _SPARE
+_CPU_PASS = 4  # Five rows have the least time a token with AVX2: see docs/performance.md.
 _BEHIND = 8  # tokens that the drafter is made to miss, to time its catching up
 
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
@@ -45,7 +48,7 @@ def profile(
       decoder: the models.
       batch_sizes: by default, `batch_size`.
       depths: the passes to time, which `adaptive` then compiles. By default 1, 3, 7 and so on up
-        to the config's maximum. Depth 0 is always timed.
+        to the config's maximum, and 4 on a CPU. Depth 0 is always timed.
       contexts: the lengths of text to time them at.
       repeats: how often to time each.
       progress: wraps a list of work, as `tqdm` does.
@@ -61,35 +64,46 @@ def profile(
         raise InputError("one process profiles, on its own devices")
     plan, sampling = _plan(pair, settings, depths), settings.sampling(pair.sampling)
     target, drafter = pair.weights()
-    weights = Weights(target, _Insistent(drafter))
+    # The held text repeats, so a hybrid would only ever copy.
+    timed = drafter.model if isinstance(drafter, HybridDrafter) else drafter
+    weights = Weights(target, _Insistent(timed))
     capacity = capacity_for(contexts[-1] + plan.deepest + 1)
     held = functools.partial(HeldStep, weights, plan, sampling.sampler(), capacity=capacity)
-    batches = [
-        _time(size, [held(batch=size, context=c) for c in contexts], plan, repeats, progress)
-        for size in sizes
-    ]
+    batches = [_time(held, size, plan.passes or (), contexts, repeats, progress) for size in sizes]
     origin = pair.provenance(sampling, settings.rule, thinking=False)
     return CostTable(origin, pair.setup(strict=settings.strict), batches)
 
 
 def kept_profile(
-    decoder: Decoder, batch_sizes: Sequence[int], *, progress: Progress = iter, **options: Any
+    decoder: Decoder,
+    batch_sizes: Sequence[int] = (1,),
+    *,
+    longest: int = 1,
+    on_miss: Callable[[Path], object] = lambda path: None,
+    progress: Progress = iter,
+    **options: Any,
 ) -> CostTable:
-    """The table that this set-up has in Meridian's cache folder, profiled first if it has none."""
+    """The table that this set-up has in Meridian's cache folder, profiled first if it has none.
+
+    It reaches to the end of the cache that `longest` tokens need. For one request that is at
+    least the default contexts, so most runs share a table. `on_miss` hears where a new one will go.
+    """
     pair, settings = decoder.models, Options.from_keywords(**options)
     if pair.mesh is not None and pair.mesh.is_multi_process:
         raise InputError("several hosts must be given the same cost table")
     models = pair.checkpoint.name, pair.drafter_name, jax.devices()[0].device_kind
-    key = models, pair.setup(strict=settings.strict), batch_sizes, _plan(pair, settings).passes
-    path = (
-        cache_folder()
-        / "costs"
-        / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest():.16}.toml"
-    )
+    passes = _plan(pair, settings).depths
+    capacity = capacity_for(max(longest, CONTEXTS[-1] * (max(batch_sizes) == 1)))
+    contexts = CONTEXTS[0], capacity - max(_SPARE, passes[-1] + 1)
+    key = json.dumps([models, pair.setup(strict=settings.strict), batch_sizes, passes, contexts])
+    path = cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest():.16}.toml"
     if not path.exists():
         with naming(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
-        save_costs(profile(decoder, batch_sizes=batch_sizes, progress=progress, **options), path)
+        pair.check_weights()
+        on_miss(path)
+        shapes = {"batch_sizes": batch_sizes, "contexts": contexts}
+        save_costs(profile(decoder, progress=progress, **options | shapes), path)
     return load_costs(path)
 
 
@@ -97,6 +111,8 @@ def _plan(pair: ModelPair, settings: Options, depths: Sequence[int] | None = Non
     vocab, most = pair.checkpoint.config.vocab_size, settings.speculation(pair.default_config())
     if depths is None:
         passes = Plan(vocab_size=vocab, policy=Fixed(max(most.max_proposal_len, 1))).depths
+        if jax.default_backend() == "cpu" and passes[-1] > _CPU_PASS:
+            passes = tuple(sorted({*passes, _CPU_PASS}))
     else:
         passes = tuple(sorted({0, *check_rising("depths", depths, 0, MAX_DEPTH)}))
         check_int("the deepest of depths", passes[-1], 1)
@@ -112,30 +128,40 @@ def _plan(pair: ModelPair, settings: Options, depths: Sequence[int] | None = Non
     )
 
 
-def _time(size: int, steps: list[HeldStep], plan: Plan, repeats: int, progress: Progress) -> Costs:
-    depths = plan.passes or ()
-    runs = {
-        (name, 0, 1): steps[0].drafting(1, n) for name, n in (("first", 0), ("behind", _BEHIND))
-    }
-    for index, step in enumerate(steps):
-        runs |= {("cycle", index, depth): step.at(depth) for depth in depths}
-        runs |= {("draft", index, depth): step.drafting(depth) for depth in depths[1:]}
-    us = {key: 1e6 * np.median(found) for key, found in take_turns(runs, repeats, progress).items()}
+def _time(
+    held: Callable[..., HeldStep],
+    size: int,
+    depths: Sequence[int],
+    contexts: Sequence[int],
+    repeats: int,
+    progress: Progress,
+) -> Costs:
+    def at(context: int) -> dict[tuple[str, int], float]:
+        """One context at a time, so that no more caches are held than a run would."""
+        step = held(batch=size, context=context)
+        runs: dict[tuple[str, int], Callable[[], object]] = {
+            ("cycle", d): step.at(d) for d in depths
+        }
+        runs |= {("draft", depth): step.drafting(depth) for depth in depths[1:]}
+        if context == contexts[0]:
+            runs["behind", 1] = step.drafting(1, _BEHIND)
+        return {k: 1e6 * np.median(v) for k, v in take_turns(runs, repeats, progress).items()}
+
+    us = [at(context) for context in contexts]
     cycle, draft = (
-        np.array(
-            [[us.get((part, index, depth), 0) for depth in depths] for index in range(len(steps))]
-        )
+        np.array([[found.get((part, depth), 0) for depth in depths] for found in us])
         for part in ("cycle", "draft")
     )
+    catch_up = max(us[0]["behind", 1] - draft[0, 1] / depths[1], 0) / _BEHIND
     # More drafts are never cheaper, whatever the noise says.
     draft, verify = (np.maximum.accumulate(x, axis=1).round(1) for x in (draft, cycle - draft))
     return Costs(
         batch_size=size,
         depths=depths,
-        contexts=[step.context for step in steps],
+        contexts=contexts,
         draft_us=draft.tolist(),
         verify_us=verify.tolist(),
-        catch_up_us=round(max(float(us["behind", 0, 1] - us["first", 0, 1]), 0) / _BEHIND, 1),
+        catch_up_us=round(float(catch_up), 1),
     )
 
 

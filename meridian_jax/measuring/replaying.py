@@ -40,6 +40,7 @@ class _Position(NamedTuple):
     offered: Array
     matched: Array
     confidence: Array  # [K]
+    copied: Array | None  # None if no draft of the trace was
 
     @property
     def length(self) -> Any:
@@ -87,6 +88,8 @@ class Replay:
         )
         each = [_positions(record, self.depth, budget, longest) for record in self.records]
         self._positions = jax.tree.map(lambda *leaves: jnp.asarray(np.stack(leaves)), *each)
+        if not self._positions.copied.any():
+            self._positions = self._positions._replace(copied=None)
         self._confident = not jnp.isnan(self._positions.confidence).all()
 
     def cycles(self, policy: Policy) -> Cycles:
@@ -136,7 +139,8 @@ def _walk(
         committed = jnp.minimum(accepted + 1, here.left)
         draft, verify = costs.at(here.length)
         time = draft[made] + verify[proposed] + (made > 0) * behind * costs.catch_up_us
-        after = policy.update(state, outcome), committed - 1, jnp.where(made > 0, 0, behind + 1)
+        missed = jnp.where(made > 0, 0, behind + committed)
+        after = policy.update(state, outcome), committed - 1, missed
         cycle = Cycles(
             jnp.where(committed > accepted, proposed, accepted), accepted, committed, time
         )
@@ -171,27 +175,39 @@ def _cycle(
     elif reviser is not None:
         rounds = width if confident else 1
         proposed, _ = reviser._replace(most=made).settle(made, here.confidence, rounds)
+
+    copied = jnp.zeros(1, bool) if here.copied is None else here.copied & (decision.depth > 0)
+    if reviser is not None and here.copied is not None:
+        made = jnp.where(copied, jnp.minimum(reviser.most, here.offered), made)
     confidence = jnp.where(jnp.arange(width) < made[:, None], here.confidence, jnp.nan)
-    return Outcome(proposed, jnp.minimum(here.matched, proposed), here.seen, confidence), paid[0]
+    if reviser is not None and here.copied is not None:
+        proposed = reviser.choose_copies(jnp.where(copied, made, proposed), confidence, copied)
+    accepted = jnp.minimum(here.matched, proposed)
+    return Outcome(proposed, accepted, here.seen, confidence, copied), (paid * ~copied)[0]
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _least_time(positions: _Position, costs: Costs) -> Array:
-    """Dynamic programming, from each response's end back to its start."""
+    """Dynamic programming, from each response's end back to its start.
+
+    It keeps two least times from each token on: of any schedule, and of those that never run the
+    drafter's model again, and so owe it no catching up.
+    """
     depths = jnp.arange(positions.confidence.shape[-1] + 1)
 
-    def visit(carry: tuple[Array, Array], here: _Position) -> tuple[tuple[Array, Array], None]:
-        later, plainly = carry  # The least time from each of the next tokens; that with no drafter.
-        time = jnp.add(*costs.at(here.length))[depths]
-        plainly += jnp.where(here.left > 0, time[0], 0)
-        options = time.at[0].add(costs.catch_up_us) + later[jnp.minimum(here.matched, depths)]
-        best = jnp.where(depths <= here.offered, options, jnp.inf).min()
-        best = jnp.where(here.left > 0, jnp.minimum(best, plainly), later[0])
-        return (jnp.roll(later, 1).at[0].set(best), plainly), None
+    def visit(later: Array, here: _Position) -> tuple[Array, None]:
+        draft, verify = (times[depths] for times in costs.at(here.length))
+        accepted = jnp.minimum(here.matched, depths)
+        free = (depths == 0) | (False if here.copied is None else here.copied)
+        time = verify + jnp.where(free, draft[0], draft)
+        owed = free * (accepted + 1) * costs.catch_up_us
+        options = jnp.stack([time + owed, jnp.where(free, time, jnp.inf)]) + later[:, accepted]
+        best = jnp.where(depths <= here.offered, options, jnp.inf).min(axis=1)
+        best = jnp.where(here.left > 0, best.at[0].set(best.min()), later[:, 0])
+        return jnp.roll(later, 1, axis=1).at[:, 0].set(best), None
 
     def least(response: _Position) -> Array:
-        end = jnp.zeros(len(depths)), jnp.zeros(())
-        return jax.lax.scan(visit, end, response, reverse=True)[0][0][0]
+        return jax.lax.scan(visit, jnp.zeros((2, len(depths))), response, reverse=True)[0][0, 0]
 
     return jax.vmap(least)(positions)
 
@@ -218,7 +234,8 @@ def _positions(record: Record, depth: int, budget: int | None, longest: int) -> 
     )
     room, left = np.clip(limit - index - 1, 0, depth), np.maximum(count - index, 0) * (index > 0)
     counts = (column(x, np.int32) for x in (room, left, dense.offered, dense.matched))
-    return _Position(seen, *counts, confidence)  # type: ignore[call-arg]
+    copied = column(() if dense.copied is None else dense.copied, bool)
+    return _Position(seen, *counts, confidence, copied)  # type: ignore[call-arg]
 
 
 def _is_dense(record: Record) -> bool:

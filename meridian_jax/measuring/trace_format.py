@@ -70,7 +70,8 @@ def record_to_json(record: Record) -> Json:
     }
     if (dense := record.dense) is not None:
         table = {"offered": dense.offered.tolist(), "matched": dense.matched.tolist()}
-        fields["dense"] = _known(table | {"confidences": _ragged(dense.confidences)})
+        more = {"confidences": _ragged(dense.confidences), "copied": _listed(dense.copied)}
+        fields["dense"] = _known(table | more)
     return _known(fields)
 
 
@@ -189,7 +190,8 @@ def _dense(fields: Json, tokens: int, depth: int | None) -> DenseTable:
         if (matched > np.minimum(offered, tokens - np.arange(tokens))).any():
             raise InputError("more drafts match than were offered, or than tokens follow")
         deepest = int(offered.max(initial=depth or 0))
-        return DenseTable(deepest, offered, matched, _confidences(fields, tokens))
+        copied = _counts(fields, "copied", tokens, 1) if "copied" in _known(fields) else None
+        return DenseTable(deepest, offered, matched, _confidences(fields, tokens), copied)
 
 
 def _listed(array: np.ndarray | None) -> list[float] | None:

@@ -72,14 +72,20 @@ class Checkpoint:
         """Downloads the weights, and checks from their headers that they fit the config."""
         self._tensor_files  # noqa: B018
 
-    def load(self, dtype: DTypeLike = jnp.bfloat16, mesh: MeshLike | None = None) -> Transformer:
-        """Reads the weights onto the default device, or each share onto its devices in `mesh`."""
+    def load(
+        self, dtype: DTypeLike = jnp.bfloat16, mesh: MeshLike | None = None, *, int8: bool = False
+    ) -> Transformer:
+        """Reads the weights onto the default device, or each share onto its devices in `mesh`.
+
+        `int8` rounds them to eight bits, which only a drafter can afford.
+        """
         config = self.config
         if _HEAD in self._tensor_files and config.tied_embeddings:
             # As in transformers, a stored head that differs from the embedding is not tied.
             same = np.array_equal(self._read(_HEAD), self._read("model.embed_tokens.weight"))
             config = dataclasses.replace(config, tied_embeddings=same)
-        return loading.load(config, self._read, dtype, None if mesh is None else make_mesh(mesh))
+        devices = None if mesh is None else make_mesh(mesh)
+        return loading.load(config, self._read, dtype, devices, int8=int8)
 
     def _read(self, name: str, part: loading.Part = ()) -> np.ndarray:
         with _opened(self._tensor_files[name]) as file:

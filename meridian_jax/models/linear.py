@@ -20,9 +20,8 @@ _FUSED_ROWS = 6
 
 def tiles_pay(dtype: DTypeLike) -> bool:
     """Whether to store tiles. Before JAX 0.12, XLA has no fast path for their batched product."""
-    return (
-        jax.default_backend() == "cpu" and dtype == jnp.bfloat16 and jax.__version_info__ >= (0, 12)
-    )
+    narrow = jnp.dtype(dtype) in (jnp.bfloat16, jnp.int8)
+    return narrow and jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12)
 
 
 def pass_options(weights: object, rows: int) -> dict[str, str]:
@@ -86,13 +85,16 @@ class Linear(nnx.Module):
 
 
 def _contract(spec: str, rows: Array, weight: Array) -> Array:
+    if weight.dtype == jnp.int8:
+        return jnp.einsum(spec, rows, weight, preferred_element_type=jnp.int32).astype(jnp.float32)
     # Accelerators otherwise round float32 operands to fewer bits.
     precision = "highest" if weight.dtype == jnp.float32 else None
     return jnp.einsum(spec, rows, weight, precision=precision, preferred_element_type=jnp.float32)
 
 
 def _plain_product(rows: Array, weight: Array) -> Array:
-    if jax.default_backend() != "cpu" or (len(rows) == 1 and weight.dtype == jnp.float32):
+    direct = weight.dtype == jnp.int8 or (len(rows) == 1 and weight.dtype == jnp.float32)
+    if direct or jax.default_backend() != "cpu":
         return _contract("mk,nk->mn", rows, weight)
     # On a CPU, XLA runs this sum as one library call that is faster than its matrix product,
     # provided that there are two rows. The barrier keeps a loop from hoisting the widened weights.

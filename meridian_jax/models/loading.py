@@ -21,11 +21,14 @@ Reader: TypeAlias = Callable[[str, Part], np.ndarray]
 _ADDED_ONCE = "o_proj.bias", "down_proj.bias"  # The devices sum these products.
 
 
-def load(config: ModelConfig, read: Reader, dtype: DTypeLike, mesh: Mesh | None) -> Transformer:
+def load(
+    config: ModelConfig, read: Reader, dtype: DTypeLike, mesh: Mesh | None, *, int8: bool = False
+) -> Transformer:
     """On a mesh, each weight is the devices' own weights stacked along its first axis."""
     if mesh is None:
         with ThreadPoolExecutor(2) as pool:
-            return Transformer(config, Tensors(lambda name: read(name, ()), dtype), pool.map)
+            tensors = Tensors(lambda name: read(name, ()), dtype, int8=int8)
+            return Transformer(config, tensors, pool.map)
     shares, columns = mesh.shape[MODEL], dict[int, list[Any]]()
     for (_, index), device in np.ndenumerate(mesh.devices):
         if device.process_index == jax.process_index():
@@ -33,7 +36,7 @@ def load(config: ModelConfig, read: Reader, dtype: DTypeLike, mesh: Mesh | None)
 
     def load_column(index: int) -> Iterable[Transformer]:
         with jax.default_device(columns[index][0]):
-            tensors = Tensors(_share_reader(config, read, index, shares), dtype)
+            tensors = Tensors(_share_reader(config, read, index, shares), dtype, int8=int8)
             model = Transformer(config, tensors, shares=shares)
         return [jax.device_put(model, device) for device in columns[index]]
 

@@ -18,6 +18,7 @@ from meridian_jax.mesh import MODEL
 from meridian_jax.models import attention, rope
 from meridian_jax.models.attention import LayerCache
 from meridian_jax.models.config import ModelConfig
+from meridian_jax.models.int8 import Int8Linear
 from meridian_jax.models.linear import Linear, tiles_pay
 from pallas_kernels import Vocabulary
 
@@ -27,14 +28,17 @@ Cache: TypeAlias = tuple[LayerCache, ...]
 class Tensors:
     """Builds modules from tensors that have Hugging Face's names."""
 
-    def __init__(self, read: Callable[[str], np.ndarray], dtype: DTypeLike) -> None:
-        self.read, self.dtype, self.tiled = read, dtype, tiles_pay(dtype)
+    def __init__(
+        self, read: Callable[[str], np.ndarray], dtype: DTypeLike, *, int8: bool = False
+    ) -> None:
+        self.read, self.dtype, self.tiled = read, dtype, tiles_pay(jnp.int8 if int8 else dtype)
+        self._linear = Int8Linear if int8 else Linear
 
-    def linear(self, *names: str, bias: bool = False, whole: bool = False) -> Linear:
+    def linear(self, *names: str, bias: bool = False, whole: bool = False) -> Linear | Int8Linear:
         """One product for all of `names`, whose outputs lie side by side."""
         weights = [self.read(f"{name}.weight") for name in names]
         biases = np.concatenate([self.read(f"{name}.bias") for name in names]) if bias else None
-        return Linear(weights, biases, dtype=self.dtype, tiled=self.tiled, whole=whole)
+        return self._linear(weights, biases, dtype=self.dtype, tiled=self.tiled, whole=whole)
 
     def norm(self, name: str, eps: float) -> "RMSNorm":
         """The norm called `name`."""

@@ -4,8 +4,10 @@ Times here are in plain steps. A batch shares one pass, so its rows choose one d
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -31,6 +33,7 @@ class Experience(NamedTuple):
 
     tally: Tally  # [B, phases, K]; without a measured prior, all text is one phase
     calibration: Calibration
+    copying: Calibration  # that of drafts that were looked up, which the tally leaves out
     tokens: Array  # [B] float32, a fading mean over cycles
     time: Array  # [B] float32, likewise
     profit: Array  # [B] float32, the last cycle's tokens less its time
@@ -58,22 +61,20 @@ class Adaptive:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "config", dataclasses.replace(self.config, policy="adaptive"))
-        if self.max_depth > self.costs.depths[-1]:
-            raise InputError(
-                f"the cost table ends at depth {self.costs.depths[-1]}, short of {self.max_depth}"
-            )
+        if (most := deepest(self.config)) > (last := self.costs.depths[-1]):
+            raise InputError(f"the cost table ends at depth {last}, short of {most}")
 
-    @property
+    @functools.cached_property
     def max_depth(self) -> int:
-        """The baseline, or the maximum under a measured prior."""
-        return deepest(self.config)
+        """The baseline, or the maximum under a measured prior; less, if no text can repay that."""
+        return self.costs.deepest_useful(deepest(self.config))
 
     def init(self, batch: int) -> Experience:
         """Nothing is known, and the speed so far is plain decoding's."""
         counts = jnp.zeros((batch, *self._priors()[0].shape), jnp.float32)
         ones, whole = jnp.ones(batch, jnp.float32), jnp.ones(batch, jnp.int32)
         tally, calibration = Tally(counts, counts), Calibration.trusting(batch)
-        return Experience(tally, calibration, ones, ones, 0 * ones, 0 * whole, whole)
+        return Experience(tally, calibration, calibration, ones, ones, 0 * ones, 0 * whole, whole)
 
     def decide(self, state: Experience, seen: Observation) -> Decision:
         """The best depth by the counters alone."""
@@ -84,25 +85,27 @@ class Adaptive:
 
     def revise(self, state: Experience, seen: Observation, progress: Progress) -> Array:
         """The same choice, with calibrated confidences for the drafts that are paid for."""
-        chance = state.calibration.chance(progress.confidence[:, : self._width])
+        calibration = _either(progress.copied, state.copying, state.calibration)
+        chance = calibration.chance(progress.confidence[:, : self._width])
         rates = jnp.where(jnp.isnan(chance), self._rates(state, seen), chance)
         return self._best(state, seen, rates, progress.most, progress.made)
 
     def update(self, state: Experience, outcome: Outcome) -> Experience:
         """Counts the cycle. A draft that was declined counts as its calibrated confidence."""
-        proposed, accepted, seen, confidence = outcome
+        proposed, accepted, seen, confidence, copied = outcome
         assert seen is not None and confidence is not None  # noqa: PT018
         positions, confidence = jnp.arange(self._width), confidence[:, : self._width]
         reached, stood = positions <= accepted[:, None], positions < accepted[:, None]
-        tested, chance = (
-            reached & (positions < proposed[:, None]),
-            state.calibration.chance(confidence),
-        )
-        counted = (tested | (reached & ~jnp.isnan(chance)))[:, None] & self._phase(seen)[..., None]
+        copied = jnp.zeros_like(proposed, bool) if copied is None else copied
+        calibration = _either(copied, state.copying, state.calibration)
+        tested, chance = reached & (positions < proposed[:, None]), calibration.chance(confidence)
+        calibration = calibration.add(confidence, tested, stood, 2 * self.memory)
+        counted = (tested | (reached & ~jnp.isnan(chance))) & ~copied[:, None]
+        counted = counted[:, None] & self._phase(seen)[..., None]
         evidence = jnp.where(tested, stood, jnp.nan_to_num(chance))[:, None]
 
         draft, verify = self._times(seen)
-        made = jnp.maximum(proposed, (~jnp.isnan(confidence)).sum(axis=1))
+        made = jnp.maximum(proposed, (~jnp.isnan(confidence)).sum(axis=1)) * ~copied
         tokens, time = accepted + 1, draft[made.max()] + verify[proposed.max()]
         drafted, rested = proposed > 0, state.run < 0
         run = jnp.where(drafted, jnp.maximum(state.run, 0) + 1, jnp.minimum(state.run, 0) - 1)
@@ -110,7 +113,8 @@ class Adaptive:
         patience = jnp.where(drafted & rested, 2 * state.patience, state.patience)
         return Experience(
             tally=state.tally.add(counted, evidence, self.memory),
-            calibration=state.calibration.add(confidence, tested, stood, 2 * self.memory),
+            calibration=_either(copied, state.calibration, calibration),
+            copying=_either(copied, calibration, state.copying),
             tokens=state.tokens + (tokens - state.tokens) / self.memory,
             time=state.time + (time - state.time) / self.memory,
             profit=tokens - time,
@@ -123,6 +127,8 @@ class Adaptive:
     ) -> Array:
         """Maximises tokens less what the same time has lately earned, and so the long-run speed."""
         rows, (draft, verify) = is_decoding(seen.phase), self._times(seen)
+        # Text that repays a pass with more time a token would repay two narrower ones better.
+        most = jnp.minimum(most, jnp.argmin(verify / jnp.arange(1, len(verify) + 1)))
         allowed = jnp.arange(self._width) < most[:, None]
         time = jnp.maximum(draft, draft[made]) + verify
         tokens = (rows[:, None] * expected_tokens(rates * allowed)).sum(axis=0)
@@ -134,7 +140,7 @@ class Adaptive:
         rest = state.patience * jnp.maximum((draft[1] + verify[1] - 1) / self.probe_share, 2)
         paid = (rows * state.profit).sum() > 0
         probe = can_pay & (paid | ((most > 0) & (-state.run >= rest)).any())
-        return jnp.minimum(jnp.maximum(best, probe), most)
+        return jnp.minimum(jnp.maximum(best, probe), most).astype(jnp.int32)
 
     def _times(self, seen: Observation) -> tuple[Array, Array]:
         """Of drafting and of verifying, by depth. Every row pays for the longest context."""
@@ -166,3 +172,9 @@ class Adaptive:
     @property
     def _width(self) -> int:
         return max(self.max_depth, 1)
+
+
+def _either(copied: Array | None, copies: Calibration, others: Calibration) -> Calibration:
+    if copied is None:
+        return others
+    return jax.tree.map(functools.partial(jnp.where, copied[:, None]), copies, others)

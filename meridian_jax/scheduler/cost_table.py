@@ -69,6 +69,20 @@ class Costs:
         draft_us, verify_us = (shares[:, None, None] * times).sum(axis=0)
         return draft_us, verify_us
 
+    def deepest_useful(self, most: int) -> int:
+        """The deepest draft up to `most` that some text can repay, at any context; 0 if none can.
+
+        Past the pass with the least time a token, even perfect drafts are slower.
+        """
+        useful = 0
+        for context in self.contexts:
+            with jax.ensure_compile_time_eval():
+                draft, verify = (np.asarray(times)[: most + 1] for times in self.at(context))
+            tokens = np.arange(1, len(verify) + 1)
+            if np.argmin((draft + verify) / tokens) > 0:
+                useful = max(useful, int(np.argmin(verify / tokens)))
+        return useful
+
     def fit(self) -> CostModel:
         """The lines through depth 0 that are nearest to the shortest context's times."""
         depths = np.array(self.depths)

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logit
 
-_LATER_WEIGHT = 4.0  # Tested drafts that it takes to outweigh what the position before suggests.
+_LATER_WEIGHT = 16.0  # Tested drafts that it takes to outweigh what the position before suggests.
 _TRUSTING = np.array([0, 1], np.float32)  # the offset and slope that leave a confidence as it is
-_DOUBT = np.array([1, 0, 4], np.float32)  # the precision of that belief: offset, mixed, slope
+_DOUBT = np.array([2, 0, 8], np.float32)  # the precision of that belief: offset, mixed, slope
 
 
 class Tally(NamedTuple):

@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     accepted: Array  # [B] int32
     seen: Observation | None = None  # what the cycle was decided on
     confidence: Array | None = None  # [B, K] float32, of each draft that was made, or NaN
+    copied: Array | None = None  # [B] bool, they were looked up, at no cost
 
 
 @runtime_checkable

@@ -21,6 +21,7 @@ class Progress(NamedTuple):
     made: Array  # [] int32, the drafts that it has made, from 1
     confidence: Array  # [B, K] float32, theirs; NaN for the rest, and if it gives none
     most: Array  # [B] int32, the deepest that each row can still go
+    copied: Array | None = None  # [B] bool, rows whose drafts were all looked up, at no cost
 
 
 @runtime_checkable
@@ -56,6 +57,12 @@ class Reviser(NamedTuple):
             return self.revise(depth, confidence, made), paid + (depth >= made)
 
         return jax.lax.fori_loop(1, rounds + 1, ask, (depth, jnp.zeros_like(depth)))
+
+    def choose_copies(self, depth: Array, confidence: Array, copied: Array) -> Array:
+        """Cuts the depths of the `copied` rows. They drew nothing, so all confidences may show."""
+        progress = Progress(jnp.int32(confidence.shape[1]), confidence, depth, copied)
+        wanted = self.policy.revise(self.state, self.seen, progress)
+        return jnp.where(copied, jnp.clip(wanted, 0, depth), depth).astype(jnp.int32)
 
 
 def schedule(

@@ -1,0 +1,64 @@
+"""What `--drafter` names: `none`, `ngram`, or `[ngram+]CHECKPOINT[:int8]`."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import ClassVar, TypeAlias
+
+import jax
+
+from meridian_jax.drafters import Drafter, HybridDrafter, ModelDrafter, NgramDrafter
+from meridian_jax.errors import InputError, naming
+from meridian_jax.models import Checkpoint, LanguageModel
+
+Source: TypeAlias = str | os.PathLike[str]
+
+_LOOKUP_FIRST, _INT8 = "ngram+", ":int8"
+
+
+@dataclasses.dataclass(frozen=True)
+class DraftModel:
+    """A model that is to draft, before its weights are read."""
+
+    checkpoint: Checkpoint
+    lookup_first: bool = False
+    int8: bool = False
+    deterministic: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        """It opens the same drafter again."""
+        return _LOOKUP_FIRST * self.lookup_first + self.checkpoint.name + _INT8 * self.int8
+
+    def around(self, model: LanguageModel) -> Drafter:
+        """The drafter, given the checkpoint's weights."""
+        drafter = ModelDrafter(model, self.checkpoint.name + _INT8 * self.int8)
+        return HybridDrafter(drafter) if self.lookup_first else drafter
+
+
+def open_drafter(drafter: Source | Drafter | None) -> DraftModel | Drafter | None:
+    """Checks a drafter, or opens the one that is named. It reads no weights."""
+    if drafter is None or drafter == "none":
+        return None
+    if drafter == "ngram":
+        return NgramDrafter()
+    if isinstance(drafter, str | os.PathLike):
+        with naming("the drafter must be none, ngram or [ngram+]CHECKPOINT[:int8]"):
+            return _open_model(drafter)
+    if not isinstance(drafter, Drafter):
+        raise InputError(
+            f"{drafter!r} is no drafter: it needs name, deterministic, init, propose and commit"
+        )
+    if jax.tree_util.all_leaves([drafter]):
+        raise InputError(
+            f"the drafter {drafter.name!r} must be a pytree: register its class with "
+            "jax.tree_util.register_dataclass, or register_static if it has no weights"
+        )
+    return drafter
+
+
+def _open_model(source: Source) -> DraftModel:
+    if not isinstance(source, str) or Path(source).expanduser().is_dir():  # Whatever it is called.
+        return DraftModel(Checkpoint.open(source))
+    checkpoint = Checkpoint.open(source.removeprefix(_LOOKUP_FIRST).removesuffix(_INT8))
+    return DraftModel(checkpoint, source.startswith(_LOOKUP_FIRST), source.endswith(_INT8))
