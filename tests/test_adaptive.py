@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from scipy import special
 
-from meridian_jax import Decoder, InputError
+from meridian_jax import Decoder, HybridDrafter, InputError, ModelDrafter, NgramDrafter
 from meridian_jax.cli.main import main
 from meridian_jax.measuring import Header, Record, Replay, record, trace_format
 from meridian_jax.measuring.dense import DenseTable
+from meridian_jax.models import Checkpoint
 from meridian_jax.provenance import Synthetic
 from meridian_jax.scheduler import (
     Adaptive,
@@ -38,7 +39,7 @@ def costs(draft=10.0, verify=(100, 105, 150), **more):
     return Costs(depths=(0, 1, K), draft_us=[[0, draft, K * draft]], verify_us=[verify], **more)
 
 
-def replay_of(path, chances, table, *, confident=False, thinking=0):
+def replay_of(path, chances, table, *, confident=False, thinking=0, copied=None):
     """A response for each row of `chances`, that each token's draft is right."""
     rng, lines = np.random.default_rng(0), []
     for row in np.asarray(chances, float):
@@ -50,7 +51,7 @@ def replay_of(path, chances, table, *, confident=False, thinking=0):
         empty = dict.fromkeys(("phases", "proposed", "accepted", "committed"), np.zeros(0, int))
         one = Record(
             domain="a",
-            dense=DenseTable(K, offered, np.minimum(runs, offered), known),
+            dense=DenseTable(K, offered, np.minimum(runs, offered), known, copied),
             think_span=(0, thinking),
             entropy=np.zeros(len(row)),
             support=np.ones(len(row), int),
@@ -143,20 +144,22 @@ def test_a_drafter_without_confidences_has_no_calibrated_chance():
     assert np.isnan(chance(Calibration.trusting(1))).all()
 
 
-def test_hindsight_is_the_best_of_all_schedules(tmp_path):
+@pytest.mark.parametrize("copied", [None, np.array([0, 0, 1, 1, 0, 0, 1, 1, 0])])
+def test_hindsight_is_the_best_of_all_schedules(copied, tmp_path):
     table = costs(catch_up_us=7.0)
-    replay = replay_of(tmp_path, [[0.5] * 9] * 12, table)
-    times = np.add(*table.at(1))
+    replay = replay_of(tmp_path, [[0.5] * 9] * 12, table, copied=copied)
+    draft, verify = np.array(table.at(1))
+
+    def cycle(dense, at, behind, g):
+        tokens = min(g, dense.matched[at]) + 1
+        if g == 0 or (copied is not None and copied[at]):
+            return verify[g] + least(dense, at + tokens, behind + tokens)
+        return draft[g] + verify[g] + 7 * behind + least(dense, at + tokens, 0)
 
     def least(dense, at, behind):
         if at >= 9:
             return 0
-        return min(
-            times[g]
-            + 7 * behind * (g > 0)
-            + least(dense, at + min(g, dense.matched[at]) + 1, 0 if g else behind + 1)
-            for g in range(dense.offered[at] + 1)
-        )
+        return min(cycle(dense, at, behind, g) for g in range(dense.offered[at] + 1))
 
     expected = [800 / least(one.dense, 1, 0) for one in replay.records]
     np.testing.assert_allclose(replay.hindsight(), expected, rtol=1e-5)
@@ -165,7 +168,9 @@ def test_hindsight_is_the_best_of_all_schedules(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_drafts", [False, True])
 def test_a_replay_gives_the_cycles_of_a_live_run(model_drafts, first_layers, tmp_path):
-    decoder = Decoder(THINKER, first_layers if model_drafts else "ngram", dtype="float32")
+    model = ModelDrafter(Checkpoint.open(first_layers).load(jnp.float32), "first layers")
+    drafter = HybridDrafter(model, NgramDrafter(3, 8)) if model_drafts else "ngram"
+    decoder = Decoder(THINKER, drafter, dtype="float32")
     prompts, table = [case["prompt"] for case in RECORDED[:4]], costs(5.0, (100, 125, 150))
     options = {"temperature": 1.3, "max_new_tokens": 70}
     record(decoder, prompts, tmp_path / "trace.jsonl", depth=K, **options)
@@ -179,6 +184,8 @@ def test_a_replay_gives_the_cycles_of_a_live_run(model_drafts, first_layers, tmp
         for name in ("proposed", "accepted", "committed"):
             assert getattr(cycles, name)[row][starts].tolist() == column(response, name)
     assert len({*itertools.chain(*(column(one, "proposed") for one in live))}) > 2
+    copied = {cycle.copied for one in live for cycle in one.cycles if cycle.proposed}
+    assert copied == {False, model_drafts}
 
 
 @pytest.mark.slow

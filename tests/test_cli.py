@@ -5,10 +5,13 @@ import sys
 
 import pytest
 
+from meridian_jax import Decoder
 from meridian_jax.cli.main import main
-from tests.toys import RECORDED, THINKER
+from meridian_jax.scheduler import save_costs
+from tests.toys import RECORDED, THINKER, made_up_table
 
 TINY = [f"--target={THINKER}", "--dtype=float32", "--temperature=0", "--depth=1"]
+GUARDED = [*TINY, "--policy=guarded"]  # The default would profile.
 CASE = RECORDED[0]
 
 
@@ -20,14 +23,14 @@ def prompts(tmp_path):
 
 
 def test_generate_streams_the_text_and_then_reports(capsys):
-    assert main(["generate", *TINY, f"--prompt={CASE['prompt']}"]) == 0
+    assert main(["generate", *GUARDED, f"--prompt={CASE['prompt']}"]) == 0
     out, err = capsys.readouterr()
     assert out == CASE["greedy_text"].replace("<|im_end|>", "\n")
     assert all(part in err for part in ("tokens a second", "accepted length", "guarded at depth 1"))
 
 
 def test_json_is_one_object_a_line_in_prompt_order(capsys, prompts, tmp_path):
-    (tmp_path / "flags").write_text("\n".join([*TINY, "--json", "--samples=2", "--logprobs"]))
+    (tmp_path / "flags").write_text("\n".join([*GUARDED, "--json", "--samples=2", "--logprobs"]))
     assert (
         main(["generate", f"--flagfile={tmp_path}/flags", f"--prompts={prompts}", "--rows=2"]) == 0
     )
@@ -44,12 +47,13 @@ def test_json_is_one_object_a_line_in_prompt_order(capsys, prompts, tmp_path):
     assert (first["bypassed"], first["provenance"]["kind"]) == (False, "measured")
 
 
-def test_bench_compares_each_policy_with_plain_decoding(capsys, prompts):
+def test_bench_compares_each_policy_with_plain_decoding(capsys, prompts, tmp_path):
+    save_costs(made_up_table(Decoder(THINKER, dtype="float32")), tmp_path / "costs.toml")
     arguments = ["bench", *TINY, f"--prompts={prompts}", "--rows=2", "--max_new_tokens=40"]
-    assert main([*arguments, "--json"]) == 0
+    assert main([*arguments, "--json", f"--costs={tmp_path}/costs.toml"]) == 0
     report = json.loads(capsys.readouterr().out)
     modes = report["modes"]
-    assert list(modes) == ["plain", "fixed", "guarded"]
+    assert list(modes) == ["plain", "fixed", "guarded", "adaptive"]
     assert modes["plain"]["ratio"]["mean"] == modes["plain"]["accepted_length"] == 1
     guarded = modes["guarded"]
     assert (list(guarded["ratio_by_prompt"]), guarded["same_text"]) == (["sums:0", "sums:1"], 1)
@@ -82,6 +86,7 @@ def refusal(capsys, *arguments):
         (["--prompt=a", "--config=./absent.toml"], "absent.toml"),
         (["--prompt=a", "--target=./absent"], "./absent"),
         (["--prompt=a", "--drafter=./absent"], "./absent"),
+        (["--prompt=a", "--drafter=ngram+./absent:int8"], "'./absent'"),
         (["--prompt=a", "b"], "'b'"),
         (["--prompt=" + "cups " * 600], "context of 512"),
         (["--prompts=absent.jsonl"], "absent.jsonl"),

@@ -6,20 +6,13 @@ import json
 import numpy as np
 import pytest
 
-from meridian_jax import Decoder, InputError
+from meridian_jax import Decoder, InputError, SpeculationConfig
 from meridian_jax.cli.main import main
-from meridian_jax.decoding.sampling import Sampling
+from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.measuring import profiling
 from meridian_jax.provenance import Synthetic
-from meridian_jax.scheduler import CostModel, Costs, CostTable, load_costs, save_costs
-from tests.toys import RECORDED, THINKER
-
-COSTS = Costs(
-    depths=(0, 1, 3),
-    contexts=(100, 300),
-    draft_us=[[0, 10, 30], [0, 20, 60]],
-    verify_us=[[100, 105, 115], [200, 205, 215]],
-)
+from meridian_jax.scheduler import CostModel, Costs, load_costs, save_costs
+from tests.toys import COSTS, RECORDED, THINKER, made_up_table
 
 
 @pytest.fixture(scope="module")
@@ -29,14 +22,34 @@ def decoder():
 
 @pytest.fixture
 def table(decoder):
-    origin = decoder.models.provenance(Sampling(), "coupled", thinking=False)
-    return CostTable(origin, decoder.models.setup(strict=False), [COSTS])
+    return made_up_table(decoder)
 
 
 def test_a_depth_pays_for_the_pass_that_holds_it_and_contexts_are_interpolated():
     np.testing.assert_allclose(COSTS.at(200), [[0, 15, 30, 45], [150, 155, 165, 165]])
     np.testing.assert_array_equal(COSTS.at(9000), COSTS.at(300))
     assert COSTS.fit() == CostModel(100, 10, 5)
+
+
+@pytest.mark.parametrize(
+    ("draft", "verify", "most", "useful"),
+    [
+        (10, (100, 105, 115), 3, 3),
+        (10, (100, 105, 115), 2, 2),
+        (10, (100, 105, 220), 3, 1),  # Four tokens cost more than twice two.
+        (100, (100, 105, 115), 3, 0),  # A draft costs what a token does.
+    ],
+)
+def test_no_depth_is_useful_that_perfect_drafts_cannot_repay(draft, verify, most, useful):
+    costs = Costs(depths=(0, 1, 3), draft_us=[[0, draft, 3 * draft]], verify_us=[verify])
+    assert costs.deepest_useful(most) == useful
+
+
+def test_a_table_that_the_policy_would_ignore_is_refused(table, tmp_path, capsys, no_loading):
+    save_costs(table, path := tmp_path / "costs.toml")
+    flags = [f"--target={THINKER}", "--prompt=x", f"--costs={path}", "--policy=fixed"]
+    assert main(["generate", *flags]) == 2
+    assert "--costs has no effect on the fixed policy" in capsys.readouterr().err
 
 
 def test_a_table_comes_back_from_its_file(table, tmp_path):
@@ -87,24 +100,28 @@ def test_a_table_for_another_set_up_is_refused(table, decoder, no_loading):
 def test_the_command_line_profiles_once_and_keeps_the_table(
     first_layers, monkeypatch, capsys, tmp_path
 ):
-    rounds = []
+    rounds, shallow = [], {"baseline_proposal_len": 1, "max_proposal_len": 1}
 
     def take_turns(runs, repeats, progress):
         """Runs the work, but reports 100 us a cycle and 10 a draft, of which 4 are drafting."""
         rounds.append({key: run() for key, run in runs.items()})
-        us = {"cycle": (100, 10), "draft": (0, 4), "first": (4, 0), "behind": (20, 0)}
-        return {key: [(us[key[0]][0] + us[key[0]][1] * key[2]) / 1e6] for key in runs}
+        us = {"cycle": (100, 10), "draft": (0, 4), "behind": (20, 0)}
+        return {key: [(us[key[0]][0] + us[key[0]][1] * key[1]) / 1e6] for key in runs}
 
     monkeypatch.setattr(profiling, "take_turns", take_turns)
-    (tmp_path / "one.toml").write_text('[speculation]\npolicy = "adaptive"\nmax_proposal_len = 1')
-    flags = [f"--target={THINKER}", f"--drafter={first_layers}", f"--config={tmp_path}/one.toml"]
+    monkeypatch.setattr(ModelPair, "default_config", lambda *_: SpeculationConfig(**shallow))
+    flags = [f"--target={THINKER}", f"--drafter=ngram+{first_layers}:int8"]
     flags += ["--dtype=float32", "--temperature=0"]
     for _ in range(2):
         assert main(["generate", *flags, "--json", f"--prompt={RECORDED[0]['prompt']}"]) == 0
     first, second = map(json.loads, capsys.readouterr().out.splitlines())
-    assert (first["token_ids"], len(rounds)) == (RECORDED[0]["greedy_ids"], 1)
+    assert (first["token_ids"], first["settings"]["policy"]) == (
+        RECORDED[0]["greedy_ids"],
+        "adaptive",
+    )
+    assert len(rounds) == len(profiling.CONTEXTS)
     assert first["proposal_lengths"] == second["proposal_lengths"]
-    assert [rounds[0]["cycle", 1, depth].proposed for depth in (0, 1)] == [0, 1]
+    assert [rounds[0]["cycle", depth].proposed for depth in (0, 1)] == [0, 1]
 
     assert main(["profile", *flags, f"--out={tmp_path}/costs.toml"]) == 0
     [costs] = load_costs(tmp_path / "costs.toml").batches

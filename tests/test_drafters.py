@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meridian_jax import ModelDrafter, NgramDrafter
+from meridian_jax import Decoder, HybridDrafter, ModelDrafter, NgramDrafter
 from meridian_jax.decoding import Plan, Sampling, Weights
 from meridian_jax.decoding.programs import Programs
 from meridian_jax.drafters import Block, Context
 from meridian_jax.models import Checkpoint
 from meridian_jax.scheduler import Decision, Fixed
-from tests.toys import CAPACITY, DATA, Markov, column, request, run
+from tests.toys import CAPACITY, DATA, THINKER, Markov, column, request, run
 
 
 def greedy_draw(logits, index):
@@ -52,8 +52,12 @@ def test_the_lookup_matches_a_search_in_python():
 
 COUNTING = ModelDrafter(Markov(np.roll(np.eye(5, dtype=np.float32), 1, axis=1)), "counting")
 
+HYBRID = HybridDrafter(COUNTING, NgramDrafter(shortest=4))
 
-@pytest.mark.parametrize("drafter", [NgramDrafter(), COUNTING], ids=lambda drafter: drafter.name)
+
+@pytest.mark.parametrize(
+    "drafter", [NgramDrafter(), COUNTING, HYBRID], ids=lambda drafter: drafter.name
+)
 def test_the_contract_of_every_drafter(drafter):
     tokens, depth = np.int32([np.arange(16) % 5] * 2), np.int32([4, 2])
     state = drafter.init(2, 16)
@@ -70,6 +74,25 @@ def test_the_model_drafters_confidence_is_its_largest_probability_even_after_one
     _, proposal = propose(COUNTING, COUNTING.init(1, 8), tokens, one, 4 * one)
     assert proposal.tokens.tolist() == [[4, 0, 1, 2]]
     np.testing.assert_allclose(proposal.confidence, np.e / (np.e + 4), rtol=1e-6)
+
+
+def test_the_hybrid_copies_a_long_match_and_leaves_the_rest_to_its_model():
+    tokens = np.int32([[4, 3, 2, 1, 0, 4, 3, 2, 1, 0], [0, 3, 2, 1, 0, 4, 3, 2, 1, 0]])
+    length, depth = np.int32([9, 9]), np.int32([3, 3])
+    _, found = propose(HYBRID, HYBRID.init(2, 10), tokens, length, depth)
+    assert found.copied.tolist() == [True, False]
+    assert found.tokens[:, :3].tolist() == [[0, 4, 3], [2, 3, 4]]
+    np.testing.assert_array_equal(jax.nn.softmax(found.logits[0]), np.eye(5)[found.tokens[0]])
+
+    state, _ = propose(HYBRID, HYBRID.init(2, 10), tokens[[0, 0]], length, depth)
+    assert not state.read.any()  # With every row copied, the model never ran.
+
+
+@pytest.mark.parametrize("form", ["{}", "ngram+{}", "{}:int8", "ngram+{}:int8"])
+def test_a_drafter_is_named_as_it_was_asked_for(form):
+    name = form.format(THINKER.resolve())
+    pair = Decoder(THINKER, name).models
+    assert pair.drafter_name == pair.weights().drafter.name == name
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +140,7 @@ class Following:
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_after_a_pause(model):
-    depths = (3, 0, 3, 0, 0, 0, 0, 0, 3, 1, 3)
+    depths = (3, 0, 3, *[0] * 4, 3, *[0] * 7, 1, *[0] * 18, 3)
     plan = Plan(vocab_size=50, policy=Following(depths), strict_depth=3)
     asked = request(range(40), 1 + len(depths) + sum(depths))
     [found] = run(

@@ -26,6 +26,7 @@ def test_float32_matches_transformers():
 def test_the_command_in_bfloat16_with_the_model_drafting_for_itself():
     flags = [f"--target={MODEL}", f"--drafter={MODEL}", f"--prompt={PROMPT}", "--depth=1"]
     command = [sys.executable, "-m", "meridian_jax", "generate", *flags, "--max_new_tokens=15"]
+    command += ["--policy=guarded"]
     found = json.loads(subprocess.check_output([*command, "--json"]))
     assert found["token_ids"][:8] == RECORDED["greedy_ids"][:8]  # None of these is a near tie.
     assert found["acceptance_lengths"] == [2] * 7

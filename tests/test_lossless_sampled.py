@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from meridian_jax import InputError, ModelDrafter, NgramDrafter, SpeculationConfig
+from meridian_jax import HybridDrafter, InputError, ModelDrafter, NgramDrafter, SpeculationConfig
 from meridian_jax.decoding import Plan, Sampling, Weights, empty_state, new_row, step
-from meridian_jax.scheduler import Fixed, make_policy
+from meridian_jax.scheduler import Adaptive, Fixed, make_policy
 from pallas_kernels import noise, ops
 from tests.test_sampling import by_sorting
-from tests.toys import Markov, request
+from tests.toys import COSTS, Markov, request
 
 ROWS, NEW_TOKENS, PROMPT = 12_000, 4, (0, 0, 1, 0, 2, 0, 3, 1, 1, 2, 1, 3, 2, 2, 3, 3, 0)
 RULES = ["coupled", "rejection", "block"]
@@ -54,6 +54,16 @@ def p_value(tokens):
 def test_the_output_has_the_targets_distribution(rule, drafter):
     config = SpeculationConfig(baseline_proposal_len=2)
     policy = make_policy(config, deterministic=drafter.deterministic)
+    tokens, accepted = responses(TARGET, drafter, rule, policy=policy)
+    assert accepted > 0.1
+    assert p_value(tokens) > 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+def test_so_does_a_batch_that_mixes_copies_and_samples_under_adaptive(rule):
+    drafter = HybridDrafter(ModelDrafter(Markov(DRAFT), "q"), NgramDrafter(shortest=3))
+    policy = Adaptive(SpeculationConfig(baseline_proposal_len=2), COSTS, deterministic=False)
     tokens, accepted = responses(TARGET, drafter, rule, policy=policy)
     assert accepted > 0.1
     assert p_value(tokens) > 1e-3

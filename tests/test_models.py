@@ -9,6 +9,7 @@ import pytest
 
 from meridian_jax.decoding import Plan, Weights
 from meridian_jax.models import Checkpoint, attention, linear
+from meridian_jax.models.int8 import Int8Linear
 from meridian_jax.scheduler import Fixed
 from tests.toys import DATA, RECORDED, THINKER, request, run
 
@@ -72,6 +73,21 @@ def test_every_weight_layout_gives_the_same_product(tiled, rows, monkeypatch):
     assert len(product.pieces) == (3 if tiled else 1)
     np.testing.assert_array_equal(jax.jit(lambda f: f(x))(product), x @ weight.T + bias)
     np.testing.assert_array_equal(table.embed(jnp.array([0, 40, 149])), weight[[0, 40, 149]])
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_int8_errs_by_no_more_than_its_steps_allow(tiled):
+    rng = np.random.default_rng(0)
+    weight, bias, x = (np.float32(rng.normal(size=s)) for s in [(40, 24), 40, (3, 24)])
+    weight, x[2] = weight * np.float32(np.logspace(-3, 3, 40))[:, None], 0
+    product = Int8Linear([weight[:8], weight[8:]], bias, dtype=jnp.float32, tiled=tiled, whole=True)
+    found, rows = jax.jit(lambda f: (f(x), f.embed(jnp.arange(40))))(product)
+    dw, dx = (np.abs(a).max(axis=1, keepdims=True) / 254 + 0 * a for a in (weight, x))
+    bound = (np.abs(x) + dx) @ dw.T + dx @ np.abs(weight).T
+    assert (np.abs(found - (x @ weight.T + bias)) <= bound + 1e-6).all()
+    wide, options = linear.for_passes(product, 32)
+    np.testing.assert_allclose(jax.jit(lambda f: f(x), compiler_options=options)(wide), found, 1e-5)
+    assert (np.abs(rows - weight) <= 1.001 * dw).all()
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -18,6 +18,7 @@ from meridian_jax.decoding.keys import request_key
 from meridian_jax.decoding.programs import Programs
 from meridian_jax.decoding.transcript import Transcript
 from meridian_jax.drafters import Proposal
+from meridian_jax.scheduler import Costs, CostTable
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
@@ -35,6 +36,19 @@ MADE_UP_ORIGIN = provenance.Measured(
     thinking_mode=True,
     recorded_on=datetime.date(2026, 1, 1),
 )
+
+COSTS = Costs(
+    depths=(0, 1, 3),
+    contexts=(100, 300),
+    draft_us=[[0, 10, 30], [0, 20, 60]],
+    verify_us=[[100, 105, 115], [200, 205, 215]],
+)
+
+
+def made_up_table(decoder):
+    """COSTS, as if these models had been profiled."""
+    origin = decoder.models.provenance(GREEDY, "coupled", thinking=False)
+    return CostTable(origin, decoder.models.setup(strict=False), [COSTS])
 
 
 class Markov(NamedTuple):

@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 
+from meridian_jax.models.linear import for_passes
+
 
 def cache_folder() -> Path:
     """~/.cache/meridian, or its like under XDG_CACHE_HOME."""
@@ -30,12 +32,14 @@ def bound(function: Callable[..., Any], **settings: Hashable) -> Callable[..., A
 
 
 def compile_with(
-    weights: Any, function: Callable[..., Any], *args: Any, options: dict[str, Any] | None = None
+    weights: Any, function: Callable[..., Any], *args: Any, rows: int = 1
 ) -> Callable[..., Any]:
     """Compiles `function(weights, *args)` with the first of `args` donated, and binds `weights`.
 
-    They are flattened once, because walking a model's modules takes milliseconds a call.
+    They are flattened once, because walking a model's modules takes milliseconds a call. `rows`
+    is the fewest that a pass of theirs has.
     """
+    weights, options = for_passes(weights, rows)
     leaves, structure = jax.tree.flatten(weights)
     return functools.partial(
         _apply.lower(function, structure, leaves, *args).compile(options or None), leaves

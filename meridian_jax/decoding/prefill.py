@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from meridian_jax.decoding import slots
 from meridian_jax.decoding.compiling import bound, compile_with
 from meridian_jax.decoding.state import Caches, Weights
-from meridian_jax.models.linear import pass_options
 
 _empty_caches = jax.jit(slots.empty_caches, static_argnums=(1, 2, 3))
 
@@ -34,9 +33,10 @@ class Prefill:
         self._weights = weights
         self._empty = _empty_caches.lower(weights, 1, capacity, mesh).compile()
         self.shapes: Caches = self._empty.out_info
-        arguments, options = (self.shapes, *self._piece([0], 0)), pass_options(weights, self._width)
         read = bound(slots.prefill, mesh=mesh)
-        self._read = compile_with(weights, read, *arguments, options=options)
+        self._read = compile_with(
+            weights, read, self.shapes, *self._piece([0], 0), rows=self._width
+        )
         self._previous: tuple[int, ...] = ()
         self._kept: tuple[tuple[int, ...], Caches] | None = None
 

@@ -15,7 +15,6 @@ from meridian_jax.decoding.prefill import Prefill
 from meridian_jax.decoding.state import Caches, Info, Plan, State, Weights
 from meridian_jax.decoding.step import step
 from meridian_jax.mesh import rows_a_group, to_host
-from meridian_jax.models.linear import pass_options
 from pallas_kernels import Sampler
 
 _LEAST_CAPACITY = 512
@@ -96,7 +95,7 @@ class Programs:
         return state, Info(*(field[: int(steps)] for field in to_host(log)))
 
     def _compile_advance(self, state: State) -> Callable[..., Any]:
-        options = pass_options(self._weights, rows_a_group(self._plan.mesh, self.batch)[0])
+        rows, _ = rows_a_group(self._plan.mesh, self.batch)
         if self.streaming:
-            return compile_with(self._weights, step, state, options=options)
-        return compile_with(self._weights, loop, state, np.int32(0), options=options)
+            return compile_with(self._weights, step, state, rows=rows)
+        return compile_with(self._weights, loop, state, np.int32(0), rows=rows)

@@ -5,6 +5,7 @@ R is the responses, T the longest one's tokens and K the deepest draft.
 
 import functools
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ class Replay:
         source = self.header.provenance
         if isinstance(source, origin.Measured) and isinstance(table.provenance, origin.Measured):
             table.check_applies_to(source, None)
-        lookup = getattr(source, "draft_checkpoint", "").partition("-")[0] == "ngram"
+        lookup = bool(re.fullmatch(r"ngram(-\d+-\d+)?", getattr(source, "draft_checkpoint", "")))
         self.deterministic = lookup if deterministic is None else deterministic
         self.costs = table.for_batch(1)
         self.depth = min(self.header.settings["depth"], self.costs.depths[-1])

@@ -17,7 +17,6 @@ from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.decoding.state import Finish
 from meridian_jax.drafters import Block
 from meridian_jax.mesh import rows_a_group
-from meridian_jax.models.linear import pass_options
 from meridian_jax.scheduler import Phase
 from pallas_kernels import Sampler
 
@@ -77,7 +76,7 @@ class HeldStep:
     ) -> None:
         self.context, self._weights = context, weights
         rows, groups = rows_a_group(plan.mesh, batch)
-        self._options = pass_options(weights, rows)
+        self._rows = rows
         capacity = capacity or capacity_for(context + plan.deepest + 1)
         self._state = _empty_state(weights, plan, sampler, rows * groups, capacity)
         self._runner(_read_anchor, context - 1)()
@@ -102,7 +101,7 @@ class HeldStep:
     def _compile(self, function: Callable[..., Any], count: int) -> Callable[..., Any]:
         program = function if function is _step_at else bound(_on_each_device, own=function)
         arguments = self._state, *[jnp.int32(0)] * count
-        return compile_with(self._weights, program, *arguments, options=self._options)
+        return compile_with(self._weights, program, *arguments, rows=self._rows)
 
 
 def _step_at(weights: Weights, state: State, context: Array, depth: Array) -> tuple[State, Info]:

@@ -5,6 +5,7 @@ docs/performance.md has the measurements behind each choice here.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +25,24 @@ def tiles_pay(dtype: DTypeLike) -> bool:
     return narrow and jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12)
 
 
-def pass_options(weights: object, rows: int) -> dict[str, str]:
-    """Compiler options for a pass of at least this many rows over these weights.
+def for_passes(weights: Any, rows: int) -> tuple[Any, dict[str, str]]:
+    """The weights and compiler options of a program whose passes have at least this many rows.
 
-    Fusing a tiled product with the repeat of its rows pays from about six rows on.
+    Fusing a tiled product with the repeat of its rows pays from about six rows on. XLA can only
+    be asked for that in all of a program, and each product must be written to suit.
     """
     tiled = any(tiles_pay(jnp.result_type(leaf)) for leaf in jax.tree.leaves(weights))
-    fuse = tiled and rows >= _FUSED_ROWS
-    return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"} if fuse else {}
+    if not tiled or rows < _FUSED_ROWS:
+        return weights, {}
+
+    def marked(node: Any) -> Any:
+        if isinstance(node, Linear):
+            node = jax.tree.map(lambda leaf: leaf, node)  # a copy that shares the arrays
+            node.fused = True
+        return node
+
+    weights = jax.tree.map(marked, weights, is_leaf=lambda node: isinstance(node, Linear))
+    return weights, {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 
 
 class Linear(nnx.Module):
@@ -55,6 +66,7 @@ class Linear(nnx.Module):
         whole: bool = False,
     ) -> None:
         self.out_features, self.dtype, self.tiled = sum(map(len, parts)), jnp.dtype(dtype), tiled
+        self.fused = False  # See `for_passes`.
         parts = [part.astype(dtype, copy=False) for part in parts]
         if tiled:
             pieces = [_to_tiles(rows) for rows in ([_join(parts)] if whole else _split(parts))]
@@ -67,6 +79,11 @@ class Linear(nnx.Module):
         """[..., in] to [..., out] float32."""
         pieces = [piece[...] for piece in self.pieces]
         rows = x.reshape(-1, x.shape[-1]).astype(self.dtype)
+        if self.fused and self.tiled:
+            # The fused product widens its weights, which a loop would hoist. It takes no integers.
+            rows, pieces = jax.lax.optimization_barrier((rows, pieces))
+            if self.dtype == jnp.int8:
+                rows, pieces = jax.tree.map(jnp.float32, (rows, pieces))
         product = _tiled_product(rows, pieces) if self.tiled else _plain_product(rows, *pieces)
         y = product[: len(rows), : self.out_features].reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...]
@@ -106,8 +123,6 @@ def _plain_product(rows: Array, weight: Array) -> Array:
 def _tiled_product(rows: Array, pieces: Sequence[Array]) -> Array:
     # Repeating the rows makes this a batched product, which reads the tiles where they lie. XLA
     # writes the copies out, but once for pieces of one size, and then they stay in cache.
-    if len(rows) >= _FUSED_ROWS:  # The fused product widens its weights, which a loop would hoist.
-        rows, pieces = jax.lax.optimization_barrier((rows, pieces))
     products = [
         _contract("bmk,bkt->bmt", jnp.broadcast_to(rows, (len(piece), *rows.shape)), piece)
         for piece in pieces

@@ -59,14 +59,10 @@ class Costs:
         A draft is verified in the smallest pass that holds it. All else is interpolated, and
         outside the contexts that were timed, the nearest stands.
         """
-        every = np.arange(self.depths[-1] + 1)
-        draft = [np.interp(every, self.depths, row) for row in self.draft_us]
-        verify = np.array(self.verify_us)[:, np.searchsorted(self.depths, every)]
-        times = jnp.float32(np.stack([draft, verify], axis=1))
         shares = jax.vmap(jnp.interp, (None, None, 0))(
             jnp.float32(context), jnp.float32(self.contexts), jnp.eye(len(self.contexts))
         )
-        draft_us, verify_us = (shares[:, None, None] * times).sum(axis=0)
+        draft_us, verify_us = (shares[:, None, None] * self._times()).sum(axis=0)
         return draft_us, verify_us
 
     def deepest_useful(self, most: int) -> int:
@@ -74,14 +70,10 @@ class Costs:
 
         Past the pass with the least time a token, even perfect drafts are slower.
         """
-        useful = 0
-        for context in self.contexts:
-            with jax.ensure_compile_time_eval():
-                draft, verify = (np.asarray(times)[: most + 1] for times in self.at(context))
-            tokens = np.arange(1, len(verify) + 1)
-            if np.argmin((draft + verify) / tokens) > 0:
-                useful = max(useful, int(np.argmin(verify / tokens)))
-        return useful
+        times = self._times()[..., : most + 1]
+        draft, verify = (times / np.arange(1, times.shape[-1] + 1)).swapaxes(0, 1)
+        pays = (draft + verify).argmin(axis=1) > 0
+        return int((pays * verify.argmin(axis=1)).max())
 
     def fit(self) -> CostModel:
         """The lines through depth 0 that are nearest to the shortest context's times."""
@@ -91,6 +83,13 @@ class Costs:
             for row in (self.draft_us[0], self.verify_us[0])
         )
         return CostModel(self.verify_us[0][0] + self.draft_us[0][0], draft, verify)
+
+    def _times(self) -> np.ndarray:
+        """[contexts, 2, every depth]: drafting, and verifying."""
+        every = np.arange(self.depths[-1] + 1)
+        draft = [np.interp(every, self.depths, row) for row in self.draft_us]
+        verify = np.array(self.verify_us)[:, np.searchsorted(self.depths, every)]
+        return np.stack([draft, verify], axis=1).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
