@@ -16,15 +16,16 @@ Engine = Callable[[list[int], int, Emit], None]
 
 
 def meridian(settings: dict[str, Any], depth: str = "") -> Engine:
-    """`meridian` has the default settings, and `meridian:0` is plain decoding."""
+    """`meridian` is adaptive, `meridian:DEPTH` is guarded, and `meridian:0` is plain decoding."""
     from meridian_jax import Decoder, Options
     from meridian_jax.decoding.job import Job
+    from meridian_jax.measuring import kept_profile
 
-    models = Decoder(settings["target"], settings["drafter"]).models
+    decoder = Decoder(settings["target"], settings["our_drafter"])
+    policy = {"depth": int(depth)} if depth else {"costs": kept_profile(decoder)}
 
     def job(ids: list[int], budget: int) -> Job:
-        options = Options(max_new_tokens=budget, temperature=0, depth=int(depth) if depth else None)
-        return Job(models, [ids], options)
+        return Job(decoder.models, [ids], Options(max_new_tokens=budget, temperature=0, **policy))
 
     def decode(ids: list[int], budget: int, emit: Emit) -> None:
         next(job(ids[:1], len(ids) + budget - 1).transcripts(streaming=True))  # Compiles.

@@ -87,7 +87,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--prompt_tokens", type=int, help="repeat or cut prompts to this length")
     parser.add_argument("--target", default=DEFAULT_TARGET)
-    parser.add_argument("--drafter", default=DEFAULT_DRAFTER)
+    parser.add_argument("--drafter", default=DEFAULT_DRAFTER, help="transformers' assistant")
+    parser.add_argument("--our_drafter", default="auto", help="as meridian's --drafter")
     parser.add_argument("--gguf", nargs=2, metavar=("TARGET", "DRAFTER"))
     args = parser.parse_args()
 

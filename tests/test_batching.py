@@ -10,7 +10,7 @@ from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.prefill import Prefill
 from meridian_jax.drafters import NgramDrafter
 from meridian_jax.models import Checkpoint
-from meridian_jax.models.linear import Linear, pass_options, tiles_pay
+from meridian_jax.models.linear import Linear, for_passes, tiles_pay
 from meridian_jax.scheduler import Fixed
 from tests.toys import THINKER, VOCAB, Markov, request, run
 
@@ -49,7 +49,8 @@ def test_a_shared_start_is_read_once_and_gives_the_same_cache():
 def test_a_wide_pass_inside_a_loop_makes_no_widened_copy_of_its_weights():
     weight = np.random.default_rng(0).normal(size=(1024, 1024)).astype(jnp.bfloat16)
     layer, rows = Linear([weight], dtype=jnp.bfloat16, tiled=True), np.eye(8, 1024, dtype="float32")
+    layer, options = for_passes(layer, len(rows))
     lowered = jax.jit(lambda layer, go, x: when(go, layer, x)).lower(layer, True, rows)
-    compiled = lowered.compile(pass_options(layer, len(rows)))
+    compiled = lowered.compile(options)
     assert compiled.memory_analysis().temp_size_in_bytes < weight.nbytes
     np.testing.assert_array_equal(compiled(layer, True, rows), weight[:, :8].T.astype("float32"))
