@@ -13,6 +13,7 @@ import numpy as np
 
 from meridian_jax import Decoder, ModelDrafter, SpeculationConfig
 from meridian_jax.decoding import Plan, Sampling, Weights
+from meridian_jax.decoding.pair import DEFAULT_DRAFTER
 from meridian_jax.measuring import Ratio
 from meridian_jax.measuring.timing import HeldStep, take_turns
 from meridian_jax.models import LanguageModel
@@ -54,7 +55,7 @@ class Recorded(NamedTuple):
 
 def main() -> None:
     """Prints each depth's share, in percent."""
-    pair = Decoder().models
+    pair = Decoder(drafter=DEFAULT_DRAFTER).models
     real, ids = pair.weights(), pair.tokenizer.encode(TEXT)[:8]
     drafter = ModelDrafter(Recorded.of(real.drafter.model, ids), "recorded")
     free = Weights(Recorded.of(real.target, ids), drafter)

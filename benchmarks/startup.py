@@ -1,4 +1,4 @@
-"""Runs `meridian generate` twice from an empty compile cache: time to first token, peak memory.
+"""Runs `meridian generate` twice from an empty cache: time to first token, peak memory.
 
 Its arguments are passed on to the command.
 """
@@ -9,10 +9,12 @@ import sys
 import tempfile
 import time
 
+from huggingface_hub.constants import HF_HOME
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "meridian_jax", "generate", *sys.argv[1:]]
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        environment = os.environ | {"XDG_CACHE_HOME": cache, "HF_HOME": HF_HOME}
         for start in ("first", "second"):
             began = time.perf_counter()
             with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:

@@ -23,13 +23,14 @@ from meridian_jax.scheduler import (
     Fixed,
     Measured,
     Observation,
+    Outcome,
     Phase,
     SpeculationConfig,
     save_costs,
 )
 from meridian_jax.scheduler.learning import Calibration, Tally
 from tests import simulated
-from tests.toys import MADE_UP_ORIGIN, RECORDED, THINKER, column, examples
+from tests.toys import COSTS, MADE_UP_ORIGIN, RECORDED, THINKER, column, examples
 
 K, TOKENS = 3, 400
 CONFIG = SpeculationConfig(baseline_proposal_len=K, max_proposal_len=K, use_entropy_ceiling=False)
@@ -83,6 +84,31 @@ def test_it_rests_ever_longer_and_resumes_when_the_text_changes(tmp_path):
     rests = [gap for gap in np.diff(np.flatnonzero(proposed[:200])) if gap > 1]
     assert len(rests) > 2 and rests == sorted(set(rests))  # noqa: PT018
     assert set(proposed[340:390]) == {0, K}  # Whole blocks, and the tokens that they skip.
+
+
+def test_a_copied_passage_does_not_put_it_off_the_model(tmp_path):
+    chances, copied = [[1] * 200 + [0.55] * 200] * 40, np.int32(np.arange(TOKENS) < 200)
+    replay = replay_of(tmp_path, chances, costs(20, (100, 110, 150)), copied=copied)
+    cycles = replay.cycles(adaptive(replay))
+    first = np.argmax(np.array(cycles.committed[:, 200:]) > 0, axis=1)
+    assert (cycles.proposed[np.arange(40), 200 + first] > 0).all()
+    after = jax.tree.map(lambda x: x[:, 200:240], cycles)
+    assert (after.proposed[after.committed > 0] > 0).mean() > 0.5
+
+
+def test_only_a_probe_that_fails_lengthens_the_rests():
+    policy, now = Adaptive(CONFIG, costs(), deterministic=True), seen(np.int32([Phase.OUTPUT]))
+    unknown = np.full((1, K), np.nan, np.float32)
+    update = jax.jit(lambda state, *counts: policy.update(state, Outcome(*counts, now, unknown)))
+
+    def patience(cycles):
+        state = policy.init(1)
+        for proposed, accepted in cycles:
+            state = update(state, np.int32([proposed]), np.int32([accepted]))
+        return state.patience.item()
+
+    assert patience([(0, 0), (1, 1)] * 8) == patience([(0, 0), (1, 0)] * 8) == 1
+    assert patience([*[(0, 0)] * 20, (1, 0)] * 2) == 4
 
 
 def test_it_never_drafts_if_even_perfect_drafts_cannot_pay(tmp_path):
@@ -171,7 +197,11 @@ def test_a_replay_gives_the_cycles_of_a_live_run(model_drafts, first_layers, tmp
     model = ModelDrafter(Checkpoint.open(first_layers).load(jnp.float32), "first layers")
     drafter = HybridDrafter(model, NgramDrafter(3, 8)) if model_drafts else "ngram"
     decoder = Decoder(THINKER, drafter, dtype="float32")
-    prompts, table = [case["prompt"] for case in RECORDED[:4]], costs(5.0, (100, 125, 150))
+    by_length = {"contexts": (30, 90), "verify_us": [[100, 125, 150], [150, 165, 210]]}
+    prompts, table = (
+        [case["prompt"] for case in RECORDED[:4]],
+        dataclasses.replace(COSTS, **by_length),
+    )
     options = {"temperature": 1.3, "max_new_tokens": 70}
     record(decoder, prompts, tmp_path / "trace.jsonl", depth=K, **options)
     replay = Replay(tmp_path / "trace.jsonl", CostTable(Synthetic("made up"), {}, [table]))

@@ -6,12 +6,11 @@ import json
 import numpy as np
 import pytest
 
-from meridian_jax import Decoder, InputError, SpeculationConfig
+from meridian_jax import Decoder, InputError
 from meridian_jax.cli.main import main
-from meridian_jax.decoding.pair import ModelPair
-from meridian_jax.measuring import profiling
+from meridian_jax.measuring import kept_costs, profiling
 from meridian_jax.provenance import Synthetic
-from meridian_jax.scheduler import CostModel, Costs, load_costs, save_costs
+from meridian_jax.scheduler import CostModel, Costs, CostTable, load_costs, save_costs
 from tests.toys import COSTS, RECORDED, THINKER, made_up_table
 
 
@@ -52,6 +51,29 @@ def test_a_table_that_the_policy_would_ignore_is_refused(table, tmp_path, capsys
     assert "--costs has no effect on the fixed policy" in capsys.readouterr().err
 
 
+def test_rows_take_the_costs_of_the_smallest_batch_that_holds_them():
+    table = CostTable(Synthetic("made up"), {}, [COSTS, dataclasses.replace(COSTS, batch_size=8)])
+    assert [table.for_batch(rows).batch_size for rows in (1, 3, 8)] == [1, 8, 8]
+    with pytest.raises(InputError, match="batches of 8, short of 9"):
+        table.for_batch(9)
+
+
+def test_a_kept_table_that_is_damaged_or_cannot_be_written_is_profiled_again(
+    table, decoder, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(kept_costs, "profile", lambda *_, **__: table)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    misses = []
+    for _ in range(2):
+        assert kept_costs.kept_profile(decoder, on_miss=misses.append) == table
+    [path] = misses
+    path.write_text("")
+    assert kept_costs.kept_profile(decoder) == load_costs(path) == table
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path))
+    with pytest.warns(UserWarning, match="not kept"):
+        assert kept_costs.kept_profile(decoder) == table
+
+
 def test_a_table_comes_back_from_its_file(table, tmp_path):
     save_costs(table, tmp_path / "costs.toml")
     assert load_costs(tmp_path / "costs.toml") == table
@@ -89,7 +111,6 @@ def test_a_table_for_another_set_up_is_refused(table, decoder, no_loading):
             "device = 'H100'",
         ),
         (edited(provenance=Synthetic("made up")), "synthetic"),
-        (edited(batches=[dataclasses.replace(COSTS, batch_size=8)]), "batches of 8, and not of 1"),
         (table, "ends at depth 3, short of 7"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -100,7 +121,7 @@ def test_a_table_for_another_set_up_is_refused(table, decoder, no_loading):
 def test_the_command_line_profiles_once_and_keeps_the_table(
     first_layers, monkeypatch, capsys, tmp_path
 ):
-    rounds, shallow = [], {"baseline_proposal_len": 1, "max_proposal_len": 1}
+    rounds = []
 
     def take_turns(runs, repeats, progress):
         """Runs the work, but reports 100 us a cycle and 10 a draft, of which 4 are drafting."""
@@ -109,9 +130,9 @@ def test_the_command_line_profiles_once_and_keeps_the_table(
         return {key: [(us[key[0]][0] + us[key[0]][1] * key[1]) / 1e6] for key in runs}
 
     monkeypatch.setattr(profiling, "take_turns", take_turns)
-    monkeypatch.setattr(ModelPair, "default_config", lambda *_: SpeculationConfig(**shallow))
+    (tmp_path / "one.toml").write_text("[speculation]\nmax_proposal_len = 1")
     flags = [f"--target={THINKER}", f"--drafter=ngram+{first_layers}:int8"]
-    flags += ["--dtype=float32", "--temperature=0"]
+    flags += ["--dtype=float32", "--temperature=0", f"--config={tmp_path}/one.toml"]
     for _ in range(2):
         assert main(["generate", *flags, "--json", f"--prompt={RECORDED[0]['prompt']}"]) == 0
     first, second = map(json.loads, capsys.readouterr().out.splitlines())

@@ -77,6 +77,7 @@ def test_record_report_and_generate_with_the_prior(capsys):
     assert len({7, *depths.values()}) == 3  # Each phase has its own, and neither the baseline.
 
     generate = ["generate", *TINY, "--prompts=cups.jsonl", "--rows=1", "--config=prior.toml"]
+    generate += ["--policy=guarded"]
     assert main([*generate, "--json"]) == 0
     response = json.loads(capsys.readouterr().out)
     proposals = response["metrics"]["meridian.speculation.proposal_len"]

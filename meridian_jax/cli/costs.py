@@ -40,7 +40,7 @@ def with_costs(
     plain = not pair.has_drafter or settings.depth == 0
     if policy != "adaptive" or plain or settings.costs is not None:
         return keywords
-    from meridian_jax.measuring.profiling import kept_profile  # Its package is slow to import.
+    from meridian_jax.measuring import kept_profile  # Its package is slow to import.
 
     requests = Job(pair, prompts, dataclasses.replace(settings, policy="fixed")).requests
     table = kept_profile(

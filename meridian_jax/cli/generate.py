@@ -14,6 +14,7 @@ from meridian_jax.cli import decoding_flags, device_flags
 from meridian_jax.cli.costs import can_have_costs, with_costs
 from meridian_jax.decoding import Options, Response
 from meridian_jax.decoding.job import Job
+from meridian_jax.scheduler.config_file import names_policy
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -30,7 +31,7 @@ def run(values: flags.FlagValues) -> int:
     keywords, prompts = decoding_flags.options(values), decoding_flags.prompts(values)
     with device_flags.hosts(values):
         decoder = decoding_flags.decoder(values)
-        if values.policy is None and values.config is None and can_have_costs(keywords):
+        if not (values.policy or names_policy(values.config)) and can_have_costs(keywords):
             keywords["policy"] = "adaptive"
         options = Options(**with_costs(decoder, prompts, keywords))
         return _decode(Job(decoder.models, prompts, options), options, values)

@@ -19,6 +19,7 @@ from meridian_jax.files import write_whole
 from meridian_jax.measuring.ledger import StraddlePolicy
 from meridian_jax.measuring.reporting import report
 from meridian_jax.scheduler import Measured, SpeculationConfig, load_config, save_config
+from meridian_jax.scheduler.config_file import names_policy
 from meridian_jax.terminal import printable
 
 TAKES_FILES = True
@@ -61,15 +62,15 @@ def run(values: flags.FlagValues, *traces: str) -> int:
         write_whole(values.html_out, found.to_html(values.timeline))
         written.append(f"Wrote {values.html_out}")
     if prior is not None:
-        written.append(_save(prior, config, values.prior_out))
+        written.append(_save(prior, config, values.prior_out, names_policy(values.config)))
     print(json.dumps(found.to_json(), allow_nan=False) if values.json else found, flush=True)
     for line in written:
         print(printable(line), file=sys.stderr)
     return 0
 
 
-def _save(prior: Measured, config: SpeculationConfig, path: str) -> str:
-    save_config(dataclasses.replace(config, acceptance_prior=prior), path)
+def _save(prior: Measured, config: SpeculationConfig, path: str, name_policy: bool) -> str:
+    save_config(dataclasses.replace(config, acceptance_prior=prior), path, name_policy=name_policy)
     if config.policy == "fixed":
         warnings.warn(f"{path} keeps the fixed policy, which ignores a prior", stacklevel=2)
     kind = "a prior" if prior.provenance.thinking_mode else "an output-only prior"

@@ -3,13 +3,14 @@
 import dataclasses
 import datetime
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int
 from meridian_jax.scheduler import CostTable, Policy, SpeculationConfig, load_config, load_costs
 from meridian_jax.scheduler.config import MAX_DEPTH
+from meridian_jax.scheduler.protocol import check_policy
 from pallas_kernels import Backend
 
 RuleName = Literal["coupled", "rejection", "block"]
@@ -88,9 +89,7 @@ class Options:
         ):
             raise InputError(f"markers must be a start and an end, not {self.markers!r}")
         if isinstance(self.policy, Policy):
-            check_int("the policy's max_depth", self.policy.max_depth, 0, MAX_DEPTH)
-            if not isinstance(self.policy, Hashable):
-                raise InputError("a policy must be hashable, as a frozen dataclass is")
+            check_policy(self.policy, MAX_DEPTH)
             if self.depth is not None:
                 raise InputError("depth has no effect on a policy of your own")
         if isinstance(self.config, str | os.PathLike):

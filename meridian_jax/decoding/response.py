@@ -194,6 +194,8 @@ class Response:
             if self.bypassed
             else "not bypassed",
         ]
+        if not any(cycle.depth for cycle in self.cycles):
+            notes[2:] = ["it never drafted"]
         failures = ("empty_proposals", "drafter_faults")
         notes += [f"{name.replace('_', ' ')}: {counts[name]}" for name in failures if counts[name]]
         return "; ".join(notes)

@@ -4,8 +4,9 @@ from meridian_jax.measuring.bench import bench
 from meridian_jax.measuring.bench_report import BenchReport
 from meridian_jax.measuring.claim import MeasuredClaim
 from meridian_jax.measuring.device_bench import bench_kernels, bench_steps
+from meridian_jax.measuring.kept_costs import kept_profile
 from meridian_jax.measuring.ledger import Ledger
-from meridian_jax.measuring.profiling import kept_profile, profile
+from meridian_jax.measuring.profiling import profile
 from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.recording import record
 from meridian_jax.measuring.replaying import Replay

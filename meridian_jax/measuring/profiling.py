@@ -2,10 +2,7 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,18 +11,16 @@ import numpy as np
 
 from meridian_jax.decoding import Decoder, Options, Plan, Weights
 from meridian_jax.decoding.backend import choose_backend
-from meridian_jax.decoding.compiling import cache_folder
 from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.drafters import Block, Context, HybridDrafter, Proposal
-from meridian_jax.errors import InputError, check_int, naming
+from meridian_jax.errors import InputError, check_int
 from meridian_jax.measuring.timing import HeldStep, take_turns
-from meridian_jax.scheduler import Costs, CostTable, Fixed, load_costs, save_costs
+from meridian_jax.scheduler import Costs, CostTable, Fixed
 from meridian_jax.scheduler.config import MAX_DEPTH
 from meridian_jax.scheduler.cost_table import check_rising
 
-_SPARE = 24  # positions at the end of a cache that are left for drafts
-CONTEXTS = 128, 1024 - _SPARE
+CONTEXTS = 128, 1000
 _CPU_PASS = 4  # Five rows have the least time a token with AVX2: see docs/performance.md.
 _BEHIND = 8  # tokens that the drafter is made to miss, to time its catching up
 
@@ -62,7 +57,7 @@ def profile(
         raise InputError("there is nothing to profile without a drafter")
     if pair.mesh is not None and pair.mesh.is_multi_process:
         raise InputError("one process profiles, on its own devices")
-    plan, sampling = _plan(pair, settings, depths), settings.sampling(pair.sampling)
+    plan, sampling = profiled_plan(pair, settings, depths), settings.sampling(pair.sampling)
     target, drafter = pair.weights()
     # The held text repeats, so a hybrid would only ever copy.
     timed = drafter.model if isinstance(drafter, HybridDrafter) else drafter
@@ -74,40 +69,8 @@ def profile(
     return CostTable(origin, pair.setup(strict=settings.strict), batches)
 
 
-def kept_profile(
-    decoder: Decoder,
-    batch_sizes: Sequence[int] = (1,),
-    *,
-    longest: int = 1,
-    on_miss: Callable[[Path], object] = lambda path: None,
-    progress: Progress = iter,
-    **options: Any,
-) -> CostTable:
-    """The table that this set-up has in Meridian's cache folder, profiled first if it has none.
-
-    It reaches to the end of the cache that `longest` tokens need. For one request that is at
-    least the default contexts, so most runs share a table. `on_miss` hears where a new one will go.
-    """
-    pair, settings = decoder.models, Options.from_keywords(**options)
-    if pair.mesh is not None and pair.mesh.is_multi_process:
-        raise InputError("several hosts must be given the same cost table")
-    models = pair.checkpoint.name, pair.drafter_name, jax.devices()[0].device_kind
-    passes = _plan(pair, settings).depths
-    capacity = capacity_for(max(longest, CONTEXTS[-1] * (max(batch_sizes) == 1)))
-    contexts = CONTEXTS[0], capacity - max(_SPARE, passes[-1] + 1)
-    key = json.dumps([models, pair.setup(strict=settings.strict), batch_sizes, passes, contexts])
-    path = cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest():.16}.toml"
-    if not path.exists():
-        with naming(path.parent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        pair.check_weights()
-        on_miss(path)
-        shapes = {"batch_sizes": batch_sizes, "contexts": contexts}
-        save_costs(profile(decoder, progress=progress, **options | shapes), path)
-    return load_costs(path)
-
-
-def _plan(pair: ModelPair, settings: Options, depths: Sequence[int] | None = None) -> Plan:
+def profiled_plan(pair: ModelPair, settings: Options, depths: Sequence[int] | None = None) -> Plan:
+    """The step that `profile` times."""
     vocab, most = pair.checkpoint.config.vocab_size, settings.speculation(pair.default_config())
     if depths is None:
         passes = Plan(vocab_size=vocab, policy=Fixed(max(most.max_proposal_len, 1))).depths

@@ -54,13 +54,13 @@ def record(
         fixed depth, under `coupled` or greedy decoding.
       store_text: keep the prompt, the text and the token ids too.
       progress: show a bar on standard error.
-      **options: the fields of `Options`. Without a `config`, the policy is `fixed` at depth 7.
+      **options: the fields of `Options`. Without `config` or `costs`, the policy is `fixed`.
     """
     check_int("the number of shards", shard[1], 1)
     check_int("the shard's index", shard[0], 0, shard[1] - 1)
     if decoder.models.mesh is not None and decoder.models.mesh.is_multi_process:
         raise InputError("one process writes a trace; to use several hosts, give each a shard")
-    if options.get("config") is None:
+    if options.get("config") is None and options.get("costs") is None:
         options["config"] = SpeculationConfig(policy="fixed")
     settings = Options.from_keywords(**options)
     if isinstance(prompts, Iterator):

@@ -15,11 +15,12 @@ import numpy as np
 from jax import Array
 
 from meridian_jax import provenance as origin
-from meridian_jax.errors import InputError, check_int
+from meridian_jax.errors import InputError, naming
 from meridian_jax.measuring.trace import Record
 from meridian_jax.measuring.trace_file import read_trace
 from meridian_jax.scheduler import CostTable, Observation, Outcome, Phase, Policy, load_costs
 from meridian_jax.scheduler.cost_table import Costs
+from meridian_jax.scheduler.protocol import check_policy
 from meridian_jax.scheduler.revising import schedule
 
 
@@ -81,6 +82,8 @@ class Replay:
         lookup = bool(re.fullmatch(r"ngram(-\d+-\d+)?", getattr(source, "draft_checkpoint", "")))
         self.deterministic = lookup if deterministic is None else deterministic
         self.costs = table.for_batch(1)
+        if self.costs.batch_size != 1:
+            raise InputError("replay decodes each response alone, so it needs a batch of 1's costs")
         self.depth = min(self.header.settings["depth"], self.costs.depths[-1])
         self.provenance = origin.Synthetic(f"modelled from {_about(source, table.provenance)}")
         budget, longest = (
@@ -95,7 +98,8 @@ class Replay:
 
     def cycles(self, policy: Policy) -> Cycles:
         """What a live run of `policy` would have done."""
-        check_int("for this trace and table, max_depth", policy.max_depth, 0, self.depth)
+        with naming(f"{type(policy).__name__}, on this trace and table"):
+            check_policy(policy, self.depth)
         return _cycles(self._positions, policy, self.costs, self._confident, self.deterministic)
 
     def speedups(self, policy: Policy) -> np.ndarray:

@@ -25,7 +25,6 @@ from meridian_jax.scheduler.revising import Progress
 
 _UNKNOWN_WEIGHT, _MEASURED_WEIGHT = 2.0, 8.0  # drafts that a starting rate is worth
 _MOST_PATIENCE = 16
-_RECOVERED = 8  # After this many drafting cycles in a row, a rest is short again.
 
 
 class Experience(NamedTuple):
@@ -34,10 +33,10 @@ class Experience(NamedTuple):
     tally: Tally  # [B, phases, K]; without a measured prior, all text is one phase
     calibration: Calibration
     copying: Calibration  # that of drafts that were looked up, which the tally leaves out
-    tokens: Array  # [B] float32, a fading mean over cycles
+    tokens: Array  # [B] float32, a fading mean over the cycles that copied nothing
     time: Array  # [B] float32, likewise
     profit: Array  # [B] float32, the last cycle's tokens less its time
-    run: Array  # [B] int32, cycles in a row that verified a draft, or minus those that did not
+    rested: Array  # [B] int32, cycles in a row that verified no draft
     patience: Array  # [B] int32, how many times the shortest rest the next one lasts
 
 
@@ -50,11 +49,12 @@ class Adaptive:
       costs: those of the batch that it schedules.
       deterministic: whether the drafter is.
       memory: about how many cycles its counters remember.
-      probe_share: the most of a rest's time that verifying and drafting one probe may add.
+      probe_share: the most of a rest's time that a failed probe may add. The drafter's catching
+        up takes its part of that first, but leaves at least a quarter.
     """
 
     config: SpeculationConfig
-    costs: Costs
+    costs: Costs = dataclasses.field(repr=False)  # Or a trace could resume only with one table.
     deterministic: bool
     memory: float = 24.0
     probe_share: float = 0.03
@@ -107,19 +107,18 @@ class Adaptive:
         draft, verify = self._times(seen)
         made = jnp.maximum(proposed, (~jnp.isnan(confidence)).sum(axis=1)) * ~copied
         tokens, time = accepted + 1, draft[made.max()] + verify[proposed.max()]
-        drafted, rested = proposed > 0, state.run < 0
-        run = jnp.where(drafted, jnp.maximum(state.run, 0) + 1, jnp.minimum(state.run, 0) - 1)
-        run *= is_decoding(seen.phase)  # Prefill is no rest.
-        patience = jnp.where(drafted & rested, 2 * state.patience, state.patience)
+        fading = ~copied / self.memory
+        failed = (proposed > 0) & (tokens < time) & self._is_rested(state, draft + verify)
+        patience = jnp.where(tokens > time, state.patience // 2, state.patience << failed)
         return Experience(
             tally=state.tally.add(counted, evidence, self.memory),
             calibration=_either(copied, state.calibration, calibration),
             copying=_either(copied, calibration, state.copying),
-            tokens=state.tokens + (tokens - state.tokens) / self.memory,
-            time=state.time + (time - state.time) / self.memory,
+            tokens=state.tokens + (tokens - state.tokens) * fading,
+            time=state.time + (time - state.time) * fading,
             profit=tokens - time,
-            run=run,
-            patience=jnp.where(run >= _RECOVERED, 1, jnp.minimum(patience, _MOST_PATIENCE)),
+            rested=jnp.where(is_decoding(seen.phase) & (proposed == 0), state.rested + 1, 0),
+            patience=jnp.clip(patience, 1, _MOST_PATIENCE),
         )
 
     def _best(
@@ -129,18 +128,27 @@ class Adaptive:
         rows, (draft, verify) = is_decoding(seen.phase), self._times(seen)
         # Text that repays a pass with more time a token would repay two narrower ones better.
         most = jnp.minimum(most, jnp.argmin(verify / jnp.arange(1, len(verify) + 1)))
-        allowed = jnp.arange(self._width) < most[:, None]
+        allowed = rows[:, None] & (jnp.arange(self._width) < most[:, None])
         time = jnp.maximum(draft, draft[made]) + verify
         tokens = (rows[:, None] * expected_tokens(rates * allowed)).sum(axis=0)
         speed = (rows * jnp.maximum(state.tokens / state.time, 1)).sum()
-        best = jnp.argmax(tokens - speed * time).astype(jnp.int32)
+        # Easy text may have ended, so a first draft need only beat plain decoding.
+        beats_plain = tokens[1] - tokens[0] > rows.sum() * (time[1] - time[0])
+        least = beats_plain | self._should_probe(state, rows, allowed, draft + verify)
+        best = jnp.maximum(jnp.argmax(tokens - speed * time), least)
+        return jnp.minimum(best, most).astype(jnp.int32)
 
+    def _should_probe(self, state: Experience, rows: Array, allowed: Array, time: Array) -> Array:
+        """After a rest or a cycle that gained, unless even perfect drafts could not gain."""
         flawless = (rows[:, None] * expected_tokens(jnp.float32(allowed))).sum(axis=0)
-        can_pay = (flawless > rows.sum() * (draft + verify))[1:].any()
-        rest = state.patience * jnp.maximum((draft[1] + verify[1] - 1) / self.probe_share, 2)
-        paid = (rows * state.profit).sum() > 0
-        probe = can_pay & (paid | ((most > 0) & (-state.run >= rest)).any())
-        return jnp.minimum(jnp.maximum(best, probe), most).astype(jnp.int32)
+        gained = (rows * state.profit).sum() > 0
+        due = (allowed[:, 0] & self._is_rested(state, time)).any()
+        return (flawless > rows.sum() * time)[1:].any() & (gained | due)
+
+    def _is_rested(self, state: Experience, time: Array) -> Array:
+        catch_up = self.costs.catch_up_us / self.costs.verify_us[0][0]
+        share = jnp.maximum(self.probe_share - catch_up, self.probe_share / 4)
+        return state.rested >= state.patience * jnp.maximum((time[1] - 1) / share, 2)
 
     def _times(self, seen: Observation) -> tuple[Array, Array]:
         """Of drafting and of verifying, by depth. Every row pays for the longest context."""

@@ -25,12 +25,19 @@ Table = dict[str, Any]
 def load_config(path: str | os.PathLike[str]) -> SpeculationConfig:
     """Reads a TOML file. Any fault is an InputError that names the file."""
     with naming(path):
-        return _parse(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+        return _parse(_read(path))
 
 
-def save_config(config: SpeculationConfig, path: str | os.PathLike[str]) -> None:
-    """Writes the TOML file that `load_config` reads back. It leaves out every default."""
-    default = dataclasses.asdict(SpeculationConfig())
+def names_policy(path: str | os.PathLike[str] | None) -> bool:
+    """Whether there is a file, and it chooses a policy. The command line has its own default."""
+    return path is not None and "policy" in _read(path)["speculation"]
+
+
+def save_config(
+    config: SpeculationConfig, path: str | os.PathLike[str], *, name_policy: bool = False
+) -> None:
+    """Writes what `load_config` reads back. It leaves out defaults, but can `name_policy`."""
+    default = dataclasses.asdict(SpeculationConfig()) | ({"policy": None} if name_policy else {})
     table = {
         key: value for key, value in dataclasses.asdict(config).items() if value != default[key]
     }
@@ -40,6 +47,10 @@ def save_config(config: SpeculationConfig, path: str | os.PathLike[str]) -> None
             k: v for k, v in (prior | origin).items() if v not in (None, ())
         }
     write_whole(path, tomli_w.dumps({"format_version": FORMAT_VERSION, "speculation": table}))
+
+
+def _read(path: str | os.PathLike[str]) -> Table:
+    return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
 
 
 def _parse(document: Table) -> SpeculationConfig:

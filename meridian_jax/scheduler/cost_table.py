@@ -111,13 +111,10 @@ class CostTable:
         check_rising("the batch sizes", [costs.batch_size for costs in self.batches], 1, 2**30)
 
     def for_batch(self, size: int) -> Costs:
-        """Raises unless this size was timed."""
-        by_size = {costs.batch_size: costs for costs in self.batches}
-        if size not in by_size:
-            raise InputError(
-                f"the cost table has batches of {', '.join(map(str, by_size))}, and not of {size}"
-            )
-        return by_size[size]
+        """The smallest batch that holds this many rows. If anything, it overprices drafts."""
+        if size > (largest := self.batches[-1].batch_size):
+            raise InputError(f"the cost table ends at batches of {largest}, short of {size}")
+        return next(costs for costs in self.batches if costs.batch_size >= size)
 
     def check_applies_to(self, run: origin.Measured, setup: Mapping[str, str] | None) -> None:
         """Raises for other models. Given `setup`, it also raises for another device or set-up."""

@@ -1,9 +1,11 @@
 """What a depth policy is: an `init`, a `decide` and an `update` over a state of its own."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jax import Array
 
+from meridian_jax.errors import InputError, check_int
 from meridian_jax.scheduler.hook import Observation
 
 
@@ -42,3 +44,10 @@ class Policy(Protocol):
 
     def update(self, state: Any, outcome: Outcome) -> Any:
         """Takes in the finished cycle."""
+
+
+def check_policy(policy: Policy, deepest: int) -> None:
+    """Raises unless a user's policy can be compiled, for drafts up to `deepest`."""
+    check_int("the policy's max_depth", policy.max_depth, 0, deepest)
+    if not isinstance(policy, Hashable):
+        raise InputError("a policy must be hashable, as a frozen dataclass is")
