@@ -13,15 +13,18 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
+from numpy._core._multiarray_umath import __cpu_features__
 
 _TILE = 32  # outputs that lie side by side
 _PIECE_BYTES = 8 << 20
 _FUSED_ROWS = 6
+# Such a CPU multiplies bfloat16 and int8 as they are, and is slowed by what spares others widening.
+_NARROW_PRODUCTS = __cpu_features__.get("AVX512BF16", False)
 
 
 def tiles_pay(dtype: DTypeLike) -> bool:
     """Whether to store tiles. Before JAX 0.12, XLA has no fast path for their batched product."""
-    narrow = jnp.dtype(dtype) in (jnp.bfloat16, jnp.int8)
+    narrow = jnp.dtype(dtype) == jnp.bfloat16 or (dtype == jnp.int8 and not _NARROW_PRODUCTS)
     return narrow and jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12)
 
 
@@ -32,7 +35,7 @@ def for_passes(weights: Any, rows: int) -> tuple[Any, dict[str, str]]:
     be asked for that in all of a program, and each product must be written to suit.
     """
     tiled = any(tiles_pay(jnp.result_type(leaf)) for leaf in jax.tree.leaves(weights))
-    if not tiled or rows < _FUSED_ROWS:
+    if not tiled or rows < _FUSED_ROWS or _NARROW_PRODUCTS:
         return weights, {}
 
     def marked(node: Any) -> Any:
