@@ -69,18 +69,18 @@ def test_every_weight_layout_gives_the_same_product(tiled, rows, monkeypatch):
     weight, bias, x = (np.float32(rng.integers(-4, 5, s)) for s in [(150, 24), 150, (1, rows, 24)])
     layout = {"dtype": jnp.bfloat16, "tiled": tiled}
     product = linear.Linear([weight[:64], weight[64:]], bias, **layout)
-    table = linear.Linear([weight], **layout, whole=True)
     assert len(product.pieces) == (3 if tiled else 1)
     np.testing.assert_array_equal(jax.jit(lambda f: f(x))(product), x @ weight.T + bias)
-    np.testing.assert_array_equal(table.embed(jnp.array([0, 40, 149])), weight[[0, 40, 149]])
+    np.testing.assert_array_equal(product.embed(jnp.arange(150)), weight)
 
 
 @pytest.mark.parametrize("tiled", [False, True])
-def test_int8_errs_by_no_more_than_its_steps_allow(tiled):
+def test_int8_errs_by_no_more_than_its_steps_allow(tiled, monkeypatch):
+    monkeypatch.setattr(linear, "_NARROW_PRODUCTS", False)  # So that any CPU tests fusion.
     rng = np.random.default_rng(0)
     weight, bias, x = (np.float32(rng.normal(size=s)) for s in [(40, 24), 40, (3, 24)])
     weight, x[2] = weight * np.float32(np.logspace(-3, 3, 40))[:, None], 0
-    product = Int8Linear([weight[:8], weight[8:]], bias, dtype=jnp.float32, tiled=tiled, whole=True)
+    product = Int8Linear([weight[:8], weight[8:]], bias, dtype=jnp.float32, tiled=tiled)
     found, rows = jax.jit(lambda f: (f(x), f.embed(jnp.arange(40))))(product)
     dw, dx = (np.abs(a).max(axis=1, keepdims=True) / 254 + 0 * a for a in (weight, x))
     bound = (np.abs(x) + dx) @ dw.T + dx @ np.abs(weight).T

@@ -25,11 +25,10 @@ class Int8Linear(nnx.Module):
         *,
         dtype: DTypeLike,
         tiled: bool,
-        whole: bool = False,
     ) -> None:
         steps, scale = jax.device_get(_rounded(np.concatenate(parts)))
         self.out_features, self.dtype = len(steps), jnp.dtype(dtype)
-        self.steps = Linear([steps], dtype=jnp.int8, tiled=tiled, whole=whole)
+        self.steps = Linear([steps], dtype=jnp.int8, tiled=tiled)
         self.scale = nnx.Param(jax.device_put(scale[:, 0]))
         self.bias = None if bias is None else nnx.Param(jax.device_put(bias.astype(np.float32)))
 

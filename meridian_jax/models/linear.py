@@ -56,7 +56,6 @@ class Linear(nnx.Module):
       bias: [all outputs], or None.
       dtype: of the weights, and of the rows that they multiply.
       tiled: store [out / 32, in, 32] and not [out, in].
-      whole: keep tiles in one piece, as `embed` needs.
     """
 
     def __init__(
@@ -66,13 +65,12 @@ class Linear(nnx.Module):
         *,
         dtype: DTypeLike,
         tiled: bool,
-        whole: bool = False,
     ) -> None:
         self.out_features, self.dtype, self.tiled = sum(map(len, parts)), jnp.dtype(dtype), tiled
         self.fused = False  # See `for_passes`.
         parts = [part.astype(dtype, copy=False) for part in parts]
         if tiled:
-            pieces = [_to_tiles(rows) for rows in ([_join(parts)] if whole else _split(parts))]
+            pieces = [_to_tiles(rows) for rows in _split(parts)]
         else:
             pieces = [jax.device_put(_join(parts))]
         self.pieces = nnx.List([nnx.Param(piece) for piece in pieces])
@@ -93,9 +91,10 @@ class Linear(nnx.Module):
 
     def embed(self, ids: Array) -> Array:
         """The weight's rows for `ids` [...], as [..., in] float32. Ids past the end are clipped."""
-        [weight], ids = self.pieces, jnp.clip(ids, 0, self.out_features - 1)
+        ids = jnp.clip(ids, 0, self.out_features - 1)
         if self.tiled:
-            return weight[...][ids // _TILE, :, ids % _TILE].astype(jnp.float32)
+            return _tiled_rows([piece[...] for piece in self.pieces], ids)
+        [weight] = self.pieces
         if jax.default_backend() != "cpu":
             return weight[...][ids].astype(jnp.float32)
         # As bits, or XLA in JAX 0.10 widens the whole table first. A TPU would copy it to get them.
@@ -131,6 +130,14 @@ def _tiled_product(rows: Array, pieces: Sequence[Array]) -> Array:
         for piece in pieces
     ]
     return jnp.concatenate(products).swapaxes(0, 1).reshape(len(rows), -1)
+
+
+def _tiled_rows(pieces: Sequence[Array], ids: Array) -> Array:
+    (tile, lane), found = jnp.divmod(ids, _TILE), jnp.float32(0)
+    for piece in pieces:
+        rows = piece[jnp.clip(tile, 0, len(piece) - 1), :, lane].astype(jnp.float32)
+        found, tile = jnp.where(tile[..., None] >= 0, rows, found), tile - len(piece)
+    return found
 
 
 def _join(parts: Sequence[np.ndarray]) -> np.ndarray:

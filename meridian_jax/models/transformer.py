@@ -34,11 +34,11 @@ class Tensors:
         self.read, self.dtype, self.tiled = read, dtype, tiles_pay(jnp.int8 if int8 else dtype)
         self._linear = Int8Linear if int8 else Linear
 
-    def linear(self, *names: str, bias: bool = False, whole: bool = False) -> Linear | Int8Linear:
+    def linear(self, *names: str, bias: bool = False) -> Linear | Int8Linear:
         """One product for all of `names`, whose outputs lie side by side."""
         weights = [self.read(f"{name}.weight") for name in names]
         biases = np.concatenate([self.read(f"{name}.bias") for name in names]) if bias else None
-        return self._linear(weights, biases, dtype=self.dtype, tiled=self.tiled, whole=whole)
+        return self._linear(weights, biases, dtype=self.dtype, tiled=self.tiled)
 
     def norm(self, name: str, eps: float) -> "RMSNorm":
         """The norm called `name`."""
@@ -110,7 +110,7 @@ class Transformer(nnx.Module):
         shares: int = 1,
     ) -> None:
         self.config, self.shares = config, shares
-        self.embedding = tensors.linear("model.embed_tokens", whole=True)
+        self.embedding = tensors.linear("model.embed_tokens")
         layers = each(lambda i: Layer(config, i, tensors, shares), range(config.num_layers))
         self.layers = nnx.List(layers)
         self.norm = tensors.norm("model.norm", config.norm_eps)
