@@ -25,6 +25,7 @@ def main(trace: str, costs: str) -> None:
         config = SpeculationConfig(policy=name)
         policy = make_policy(config, deterministic=replay.deterministic, costs=replay.costs)
         cycles = int((replay.cycles(policy).committed > 0).sum())
+        replay.speedups(policy)
         began = time.perf_counter()
         replay.speedups(policy)
         print(f"{name}: {cycles / (time.perf_counter() - began):,.0f} cycles a second")

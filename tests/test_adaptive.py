@@ -153,6 +153,20 @@ def test_a_batch_drafts_if_its_running_rows_gain_together():
     assert (depths(np.int32([on, off, off])) > 0).tolist() == [True, False, False]
 
 
+def test_a_batch_does_not_hold_back_a_slow_row_for_a_fast_one():
+    policy = Adaptive(CONFIG, costs(draft=0.0, verify=(100, 100, 165)), deterministic=False)
+    state = policy.init(2)
+    tested = jnp.full_like(state.tally.tested, 1000)
+    state = state._replace(tally=Tally(tested, tested * jnp.array([0.95, 0.1])[:, None, None]))
+
+    @jax.jit
+    def depth(tokens):
+        paced = state._replace(tokens=tokens, time=tokens)
+        return policy.decide(paced, seen(jnp.full(2, Phase.OUTPUT))).depth[0]
+
+    assert (depth(np.float32([1, 1])), depth(np.float32([3, 1]))) == (3, 1)
+
+
 def test_calibration_finds_a_planted_line():
     rng = np.random.default_rng(0)
     confidence = np.float32(rng.uniform(0.05, 0.95, (600, 32, 1)))

@@ -130,10 +130,12 @@ class Adaptive:
         most = jnp.minimum(most, jnp.argmin(verify / jnp.arange(1, len(verify) + 1)))
         allowed = rows[:, None] & (jnp.arange(self._width) < most[:, None])
         time = jnp.maximum(draft, draft[made]) + verify
-        tokens = (rows[:, None] * expected_tokens(rates * allowed)).sum(axis=0)
-        speed = (rows * jnp.maximum(state.tokens / state.time, 1)).sum()
+        # A row's time a token is 1 / its speed, so a gain to a slow row saves the most waiting.
+        worth = rows / state.tokens**2
+        tokens = (worth[:, None] * expected_tokens(rates * allowed)).sum(axis=0)
+        speed = (worth * jnp.maximum(state.tokens / state.time, 1)).sum()
         # Easy text may have ended, so a first draft need only beat plain decoding.
-        beats_plain = tokens[1] - tokens[0] > rows.sum() * (time[1] - time[0])
+        beats_plain = tokens[1] - tokens[0] > worth.sum() * (time[1] - time[0])
         least = beats_plain | self._should_probe(state, rows, allowed, draft + verify)
         best = jnp.maximum(jnp.argmax(tokens - speed * time), least)
         return jnp.minimum(best, most).astype(jnp.int32)

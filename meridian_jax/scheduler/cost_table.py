@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -59,11 +58,12 @@ class Costs:
         A draft is verified in the smallest pass that holds it. All else is interpolated, and
         outside the contexts that were timed, the nearest stands.
         """
-        shares = jax.vmap(jnp.interp, (None, None, 0))(
-            jnp.float32(context), jnp.float32(self.contexts), jnp.eye(len(self.contexts))
-        )
-        draft_us, verify_us = (shares[:, None, None] * self._times()).sum(axis=0)
-        return draft_us, verify_us
+        times = self._times().astype(np.float32)
+        found = jnp.asarray(times[0])
+        spans = itertools.pairwise(self.contexts)
+        for (start, end), rise in zip(spans, np.diff(times, axis=0), strict=True):
+            found += rise * jnp.clip((jnp.float32(context) - start) / (end - start), 0, 1)
+        return found[0], found[1]
 
     def deepest_useful(self, most: int) -> int:
         """The deepest draft up to `most` that some text can repay, at any context; 0 if none can.

@@ -56,7 +56,7 @@ class Reviser(NamedTuple):
             depth, paid = found
             return self.revise(depth, confidence, made), paid + (depth >= made)
 
-        return jax.lax.fori_loop(1, rounds + 1, ask, (depth, jnp.zeros_like(depth)))
+        return jax.lax.fori_loop(1, rounds + 1, ask, (depth, jnp.zeros_like(depth)), unroll=True)
 
     def choose_copies(self, depth: Array, confidence: Array, copied: Array) -> Array:
         """Cuts the depths of the `copied` rows. They drew nothing, so all confidences may show."""
