@@ -17,7 +17,8 @@ from jax.experimental import topologies
 
 import pallas_kernels
 from meridian_jax.decoding import Plan, Weights, empty_state, sharding, step
-from meridian_jax.drafters import NgramDrafter
+from meridian_jax.drafters import NgramDrafter, deepspec
+from meridian_jax.drafters.deepspec_config import DeepSpecConfig
 from meridian_jax.measuring.device_bench import QWEN3_4B, QWEN3_SAMPLING
 from meridian_jax.mesh import make_mesh
 from meridian_jax.models.transformer import Tensors, Transformer, tensor_shapes
@@ -30,15 +31,19 @@ SAMPLER = QWEN3_SAMPLING.sampler()
 Shape = jax.ShapeDtypeStruct
 
 
-def step_arguments(backend, batch, monkeypatch, mesh=None):
+def zeros(shapes):
+    zero = np.zeros((), jnp.bfloat16)
+    return Tensors(lambda name: np.broadcast_to(zero, shapes[name]), jnp.bfloat16)
+
+
+def step_arguments(backend, batch, monkeypatch, mesh=None, drafter=NgramDrafter, layers=LAYERS):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)  # The model chooses layouts by it.
-    config = dataclasses.replace(QWEN3_4B, rotary_layers=(True,) * LAYERS)
+    config = dataclasses.replace(QWEN3_4B, rotary_layers=(True,) * layers)
     shares = mesh.shape["model"] if mesh else 1
-    shapes, zero = tensor_shapes(config.share(shares)), np.zeros((), jnp.bfloat16)
-    tensors = Tensors(lambda name: np.broadcast_to(zero, shapes[name]), jnp.bfloat16)
+    tensors = zeros(tensor_shapes(config.share(shares)))
     own = jax.eval_shape(lambda: Transformer(config, tensors, shares=shares))
     target = jax.tree.map(lambda x: Shape((shares * len(x), *x.shape[1:]), x.dtype), own)
-    weights = Weights(target, NgramDrafter())
+    weights = Weights(target, jax.eval_shape(drafter))
     strict = DEPTH if batch > 1 and not FULL else None  # One wide pass to compile, and not four.
     plan = Plan(
         vocab_size=VOCAB, policy=Fixed(DEPTH), backend=backend, strict_depth=strict, mesh=mesh
@@ -115,6 +120,31 @@ def test_the_tpu_compiler_takes_the_step_and_updates_the_cache_in_place(
     # With two layers, no array of the cache can have a copy. With all, only the whole cannot.
     assert memory.temp_size_in_bytes < cache / mesh.size / (1 if FULL else 4)
     assert ("all-reduce" in compiled.as_text()) == (mesh.size > 1)
+
+
+RELEASED = {
+    "dspark": (5, {"markov_rank": 256, "confidence_head": True, "confidence_reads_markov": True}),
+    "dflash": (5, {}),
+    "eagle3": (1, {"block_size": None}),
+}
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("kind", RELEASED)
+def test_the_tpu_compiler_takes_deepspecs_drafters_at_their_released_shapes(kind, monkeypatch):
+    layers, own = RELEASED[kind]
+    config = DeepSpecConfig(
+        layers=dataclasses.replace(QWEN3_4B, rotary_layers=(True,) * layers, tied_embeddings=False),
+        feature_layers=(1, 9, 17, 25, 33),
+        target_layers=36,
+        **{"block_size": DEPTH, "mask_token_id": 151669} | own,
+    )
+    drafter = functools.partial(deepspec.build, config, zeros(config.tensor_shapes()), kind)
+    arguments = step_arguments("tpu", 2, monkeypatch, drafter=drafter, layers=36)
+    compiled = compiled_for(tpu_mesh("v5e"), step, arguments, donate_argnums=1)
+    caches = jax.tree.leaves(arguments[1].caches)
+    held = sum(math.prod(x.shape) * x.dtype.itemsize for x in caches)
+    assert (config.kind, compiled.memory_analysis().alias_size_in_bytes >= held) == (kind, True)
 
 
 @pytest.mark.kernels

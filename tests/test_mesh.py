@@ -40,13 +40,13 @@ def test_split_logits_match_transformers(name, shape):
 
 
 def test_each_device_reads_and_holds_only_its_share(monkeypatch):
-    sizes, read = [], Checkpoint._read
+    sizes, read = [], Checkpoint.read
 
     def counted(*arguments):
         sizes.append((tensor := read(*arguments)).size)
         return tensor
 
-    monkeypatch.setattr(Checkpoint, "_read", counted)
+    monkeypatch.setattr(Checkpoint, "read", counted)
     Checkpoint.open(THINKER).load(jnp.float32)
     whole, largest = sum(sizes), max(sizes)
     sizes.clear()

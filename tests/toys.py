@@ -45,10 +45,11 @@ COSTS = Costs(
 )
 
 
-def made_up_table(decoder):
+def made_up_table(decoder, batch_size=1):
     """COSTS, as if these models had been profiled."""
     origin = decoder.models.provenance(GREEDY, "coupled", thinking=False)
-    return CostTable(origin, decoder.models.setup(strict=False), [COSTS])
+    costs = dataclasses.replace(COSTS, batch_size=batch_size)
+    return CostTable(origin, decoder.models.setup(strict=False), [costs])
 
 
 class Markov(NamedTuple):

@@ -34,9 +34,10 @@ def define(values: flags.FlagValues) -> None:
     text(
         "drafter",
         "auto",
-        "none, ngram, or a hub id or folder. ngram+ before a model copies long matches first, and "
-        ":int8 after it rounds its weights. auto is SmolLM2-135M-Instruct for the default target, "
-        "with both on a CPU, and ngram for any other.",
+        "none, ngram, or the hub id or folder of a smaller model, DSpark, DFlash or EAGLE-3. "
+        "ngram+ before a model copies long matches first, and :int8 after it rounds its weights. "
+        "auto is SmolLM2-135M-Instruct for the default target, with both on a CPU, and ngram for "
+        "any other.",
     )
     choice("dtype", "bfloat16", get_args(DTypeName), "Of the weights and the cache.")
 
@@ -77,11 +78,16 @@ def prompts(values: flags.FlagValues) -> list[Prompt]:
     """The prompts of --prompt or --prompts."""
     if bool(values.prompt) == bool(values.prompts):
         raise InputError("give either --prompt=TEXT or --prompts=FILE")
+    if values.prompts:
+        return prompt_files(values)
+    with naming("--prompt"):
+        return [Prompt(text) for text in values.prompt]
+
+
+def prompt_files(values: flags.FlagValues) -> list[Prompt]:
+    """The first --rows of each of --prompts."""
     if values.rows is not None:
         check_int("--rows", values.rows, 1)
-    if values.prompt:
-        with naming("--prompt"):
-            return [Prompt(text) for text in values.prompt]
     paths = [path for listed in values.prompts for path in listed.split(",") if path]
     if not paths:
         raise InputError("--prompts names no file")

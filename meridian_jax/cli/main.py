@@ -14,7 +14,7 @@ from meridian_jax.errors import InputError, check_choice
 from meridian_jax.terminal import printable
 from meridian_jax.version import __version__
 
-_COMMANDS = "generate", "bench", "profile", "record", "report", "replay"
+_COMMANDS = "generate", "bench", "profile", "record", "report", "replay", "train"
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 

@@ -9,12 +9,16 @@ from jax import Array
 T = TypeVar("T")
 
 
-def when(condition: Array, update: Callable[[T], T], value: T) -> T:
-    """`update(value)` if the scalar `condition` holds, else `value`.
+def when(condition: Array, update: Callable[..., T], value: T, *inputs: Array) -> T:
+    """`update(value, *inputs)` if the scalar `condition` holds, else `value`.
 
     It is a loop of one turn or none, because XLA in JAX 0.10 copies every array that a branch of
-    `lax.cond` or `lax.switch` updates.
+    `lax.cond` or `lax.switch` updates. XLA does a loop's unchanging work ahead of it, even if it
+    takes no turn; work that depends on `inputs` stays inside.
     """
-    return jax.lax.while_loop(lambda c: c[0], lambda c: (~c[0], update(c[1])), (condition, value))[
-        1
-    ]
+
+    def turn(carry: tuple[Array, T]) -> tuple[Array, T]:
+        due, tied = jax.lax.optimization_barrier((carry[0], inputs))
+        return ~due, update(carry[1], *tied)
+
+    return jax.lax.while_loop(lambda carry: carry[0], turn, (condition, value))[1]

@@ -8,8 +8,11 @@ from typing import ClassVar, TypeAlias
 import jax
 
 from meridian_jax.drafters import Drafter, HybridDrafter, ModelDrafter, NgramDrafter
+from meridian_jax.drafters.deepspec import DeepSpecCheckpoint
+from meridian_jax.drafters.deepspec_config import is_deepspec
 from meridian_jax.errors import InputError, naming
 from meridian_jax.models import Checkpoint, LanguageModel
+from meridian_jax.models.files import CONFIG, Files
 
 Source: TypeAlias = str | os.PathLike[str]
 
@@ -18,20 +21,29 @@ _LOOKUP_FIRST, _INT8 = "ngram+", ":int8"
 
 @dataclasses.dataclass(frozen=True)
 class DraftModel:
-    """A model that is to draft, before its weights are read."""
+    """A checkpoint that is to draft, before its weights are read."""
 
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | DeepSpecCheckpoint
     lookup_first: bool = False
     int8: bool = False
     deterministic: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.lookup_first and isinstance(self.checkpoint, DeepSpecCheckpoint):
+            raise InputError(f"{_LOOKUP_FIRST} is not implemented for DeepSpec's drafters")
 
     @property
     def name(self) -> str:
         """It opens the same drafter again."""
         return _LOOKUP_FIRST * self.lookup_first + self.checkpoint.name + _INT8 * self.int8
 
+    @property
+    def block_size(self) -> int | None:
+        """As the drafter's will be."""
+        return getattr(self.checkpoint.config, "block_size", None)
+
     def around(self, model: LanguageModel) -> Drafter:
-        """The drafter, given the checkpoint's weights."""
+        """The drafter, given a language model's weights."""
         drafter = ModelDrafter(model, self.checkpoint.name + _INT8 * self.int8)
         return HybridDrafter(drafter) if self.lookup_first else drafter
 
@@ -43,8 +55,7 @@ def open_drafter(drafter: Source | Drafter | None) -> DraftModel | Drafter | Non
     if drafter == "ngram":
         return NgramDrafter()
     if isinstance(drafter, str | os.PathLike):
-        with naming("the drafter must be none, ngram or [ngram+]CHECKPOINT[:int8]"):
-            return _open_model(drafter)
+        return _open_model(drafter)
     if not isinstance(drafter, Drafter):
         raise InputError(
             f"{drafter!r} is no drafter: it needs name, deterministic, init, propose and commit"
@@ -58,7 +69,11 @@ def open_drafter(drafter: Source | Drafter | None) -> DraftModel | Drafter | Non
 
 
 def _open_model(source: Source) -> DraftModel:
-    if not isinstance(source, str) or Path(source).expanduser().is_dir():  # Whatever it is called.
-        return DraftModel(Checkpoint.open(source))
-    checkpoint = Checkpoint.open(source.removeprefix(_LOOKUP_FIRST).removesuffix(_INT8))
-    return DraftModel(checkpoint, source.startswith(_LOOKUP_FIRST), source.endswith(_INT8))
+    forms = False, False
+    if isinstance(source, str) and not Path(source).expanduser().is_dir():  # Whatever it is called.
+        forms = source.startswith(_LOOKUP_FIRST), source.endswith(_INT8)
+        source = source.removeprefix(_LOOKUP_FIRST).removesuffix(_INT8)
+    with naming("the drafter must be none, ngram or [ngram+]CHECKPOINT[:int8]"):
+        files = Files.find(source)
+        raw = files.json(CONFIG)
+    return DraftModel((DeepSpecCheckpoint if is_deepspec(raw) else Checkpoint).open(files), *forms)

@@ -51,12 +51,10 @@ def draft(
         return state.caches.drafter, nothing
 
     @jax.jit  # So that finding its shapes and running it trace it once.
-    def propose(drafter_state: Any) -> tuple[Any, Drafts]:
+    def propose(drafter_state: Any, tokens: Array, length: Array) -> tuple[Any, Drafts]:
         draw = functools.partial(_draw, state, keys)
         revise = None if reviser is None else reviser.revise
-        context = Context(
-            rows.tokens, rows.length, depth, deepest, state.plan.vocab_size, draw, revise
-        )
+        context = Context(tokens, length, depth, deepest, state.plan.vocab_size, draw, revise)
         drafter_state, proposal = drafter.propose(drafter_state, context)
         if reviser is None:
             return drafter_state, _checked(drafter, proposal, state, anchor, depth)
@@ -65,9 +63,10 @@ def draft(
         drafts = _checked(drafter, proposal, state, anchor, made)
         return drafter_state, _trimmed(drafts, proposal, reviser)
 
-    logits = jax.tree.map(jnp.zeros_like, propose.eval_shape(state.caches.drafter)[1].logits)
+    text = rows.tokens, rows.length
+    logits = jax.tree.map(jnp.zeros_like, propose.eval_shape(state.caches.drafter, *text)[1].logits)
     skipped = state.caches.drafter, nothing._replace(logits=logits)
-    return when(depth.any(), lambda before: propose(before[0]), skipped)
+    return when(depth.any(), lambda before, *text: propose(before[0], *text), skipped, *text)
 
 
 def _draw(state: State, keys: Array, logits: Array, index: Array) -> tuple[Array, Array]:

@@ -72,6 +72,9 @@ class Job:
         if isinstance(prior := self._config.acceptance_prior, Measured):
             for run in set(self._provenance.values()):
                 prior.check_applies_to(run)
+        if self.plan.policy.max_depth:
+            for run in self._provenance.values():
+                pair.note_thinking(run.thinking_mode)
 
     def provenance(self, request: Request) -> origin.Measured:
         """What the response to `request` may claim."""
@@ -177,6 +180,11 @@ class Job:
             policy = options.policy
         else:
             policy = make_policy(config, deterministic=pair.deterministic, costs=self._costs())
+        if policy.max_depth > (pair.block_size or policy.max_depth):
+            raise InputError(
+                f"the drafter {pair.drafter_name} makes blocks of {pair.block_size}, "
+                f"short of depth {policy.max_depth}"
+            )
         one_text = options.rule == "coupled" or self._sampling.temperature == 0
         return Plan(
             vocab_size=pair.checkpoint.config.vocab_size,

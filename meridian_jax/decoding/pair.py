@@ -1,10 +1,12 @@
 """A target and its drafter: opened and checked at once, and loaded when first needed."""
 
+import copy
 import datetime
 import functools
 import os
 import platform
-from typing import Literal, get_args
+import warnings
+from typing import Literal, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +16,14 @@ from meridian_jax.decoding.drafter_source import DraftModel, Source, open_drafte
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.decoding.state import Weights
 from meridian_jax.drafters import Drafter
+from meridian_jax.drafters.deepspec import DeepSpecCheckpoint
+from meridian_jax.drafters.deepspec_config import check_feature_layers
+from meridian_jax.drafters.protocol import block_size, feature_layers
 from meridian_jax.errors import check_choice, naming
 from meridian_jax.mesh import MODEL, MeshLike, make_mesh, replicated
 from meridian_jax.models import Checkpoint, Tokenizer, Transformer
 from meridian_jax.scheduler import SpeculationConfig
+from meridian_jax.scheduler.config import MAX_DEPTH
 from meridian_jax.version import __version__
 
 DTypeName = Literal["bfloat16", "float32"]
@@ -52,13 +58,18 @@ class ModelPair:
         if drafter == "auto":
             model = DEFAULT_CPU_DRAFTER if jax.default_backend() == "cpu" else DEFAULT_DRAFTER
             drafter = model if self.checkpoint.name == DEFAULT_TARGET else "ngram"
-        self._drafter = open_drafter(drafter)
-        self._draft_files = (
-            self._drafter.checkpoint if isinstance(self._drafter, DraftModel) else None
-        )
+        self._trained_thinking: str | None
+        self._take(drafter)
         self.tokenizer = Tokenizer(self.checkpoint)
-        if self._draft_files is not None:
+        if isinstance(self._draft_files, Checkpoint):
             Tokenizer(self._draft_files).check_same_as(self.tokenizer)
+
+    def with_drafter(self, drafter: Drafter) -> Self:
+        """Another pair, which shares this one's target once that is loaded."""
+        pair = copy.copy(self)
+        vars(pair).pop("_loaded_drafter", None)
+        pair._take(drafter)
+        return pair
 
     @property
     def drafter_name(self) -> str:
@@ -75,13 +86,30 @@ class ModelPair:
         """Whether the text alone decides the drafts."""
         return self._drafter is not None and self._drafter.deterministic
 
+    @property
+    def block_size(self) -> int | None:
+        """The most that the drafter can draft, if it drafts a block at a time."""
+        return block_size(self._drafter)
+
+    def note_thinking(self, thinking: bool) -> None:
+        """Warns, once, if the drafter was trained in the other mode alone."""
+        mode, other = ("on", "off") if thinking else ("off", "on")
+        if self._trained_thinking == other:
+            self._trained_thinking = None
+            warnings.warn(
+                f"the drafter {self.drafter_name} was trained with thinking {other}, and this run "
+                f"has it {mode}. The text is the same, but fewer drafts may stand",
+                stacklevel=2,
+            )
+
     def default_config(self, policy: object = None) -> SpeculationConfig:
         """The scheduler's defaults, with a measured baseline for a policy that cannot find one."""
         names = self.checkpoint.name, self._draft_files and self._draft_files.name
         default_pair = names == (DEFAULT_TARGET, DEFAULT_DRAFTER)
         if default_pair and jax.default_backend() == "cpu" and policy != "adaptive":
             return SpeculationConfig(baseline_proposal_len=DEFAULT_PAIR_CPU_DEPTH)
-        return SpeculationConfig()
+        most = min(self.block_size or MAX_DEPTH, SpeculationConfig.max_proposal_len)
+        return SpeculationConfig(baseline_proposal_len=most, max_proposal_len=most)
 
     def provenance(self, sampling: Sampling, rule: str, *, thinking: bool) -> provenance.Measured:
         """What a run of these checkpoints may claim."""
@@ -113,8 +141,11 @@ class ModelPair:
 
     def check_weights(self) -> None:
         """Downloads both models' weights, and checks their headers."""
-        for files in filter(None, (self._draft_files, self.checkpoint)):
-            files.check_weights()
+        if isinstance(self._draft_files, DeepSpecCheckpoint):
+            self._draft_files.check_weights_fit(self.checkpoint)
+        elif self._draft_files is not None:
+            self._draft_files.check_weights()
+        self.checkpoint.check_weights()
 
     def weights(self, *, drafting: bool = True) -> Weights:
         """Loads what has not been loaded, after checking the files of both."""
@@ -122,6 +153,16 @@ class ModelPair:
             return Weights(self._target)
         self.check_weights()
         return Weights(self._target, self._loaded_drafter)
+
+    def _take(self, drafter: Source | Drafter | None) -> None:
+        self._drafter = opened = open_drafter(drafter)
+        self._draft_files = opened.checkpoint if isinstance(opened, DraftModel) else None
+        self._trained_thinking = None
+        if isinstance(self._draft_files, DeepSpecCheckpoint):
+            self._draft_files.check_fits(self.checkpoint)
+            self._trained_thinking = self._draft_files.config.thinking
+        if layers := feature_layers(opened):
+            check_feature_layers("feature_layers", layers, self.checkpoint.config.num_layers)
 
     @functools.cached_property
     def _target(self) -> Transformer:
@@ -133,6 +174,10 @@ class ModelPair:
         drafter = self._drafter
         if isinstance(drafter, DraftModel):
             files, int8 = drafter.checkpoint, drafter.int8
-            shared = files == self.checkpoint and self.mesh is None and not int8
-            drafter = drafter.around(self._target if shared else files.load(self.dtype, int8=int8))
+            if isinstance(files, DeepSpecCheckpoint):
+                drafter = files.load(self.dtype, drafter.name, int8=int8)
+            elif files == self.checkpoint and self.mesh is None and not int8:
+                drafter = drafter.around(self._target)
+            else:
+                drafter = drafter.around(files.load(self.dtype, int8=int8))
         return drafter if self.mesh is None else replicated(drafter, self.mesh)

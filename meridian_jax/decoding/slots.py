@@ -103,10 +103,9 @@ def prefill(
         taken = sharding.of_weights(mesh), held, *[sharding.WHOLE] * 3
         read = sharding.on_each_device(mesh, prefill, taken, held)
         return read(weights, caches, tokens, start, count)
-    target, drafter = weights
-    block = Block(tokens, start, count, is_prompt=True)
-    drafter_state = None if drafter is None else drafter.commit(caches.drafter, block)
-    return Caches(target(tokens, start, caches.target)[1], drafter_state)
+    _, features, cache = weights.read(tokens, start, caches.target)
+    block, drafter = Block(tokens, start, count, is_prompt=True, features=features), weights.drafter
+    return Caches(cache, None if drafter is None else drafter.commit(caches.drafter, block))
 
 
 def admit(state: State, slot: ArrayLike, row: Rows, caches: Caches) -> State:

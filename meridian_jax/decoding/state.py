@@ -12,6 +12,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from meridian_jax.drafters import Drafter
+from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.mesh import make_mesh
 from meridian_jax.models import LanguageModel
 from meridian_jax.scheduler import Policy, Router
@@ -24,6 +25,13 @@ class Weights(NamedTuple):
 
     target: LanguageModel
     drafter: Drafter | None = None
+
+    def read(self, tokens: Array, start: Array, cache: Any) -> tuple[Array, Array | None, Any]:
+        """The target's states, the features that the drafter asks for if any, and its cache."""
+        if layers := feature_layers(self.drafter):
+            return self.target.with_features(tokens, start, cache, layers)  # type: ignore[attr-defined]
+        states, cache = self.target(tokens, start, cache)
+        return states, None, cache
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

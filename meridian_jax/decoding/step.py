@@ -36,11 +36,11 @@ def _step(weights: Weights, state: State) -> tuple[State, Info]:
     room = jnp.minimum(before.limit - before.length - 1, plan.policy.max_depth)
     decision, reviser = schedule(plan.policy, before.policy, _observe(before), room)
     drafter_state, drafts = draft(weights.drafter, state, decision.depth, keys, reviser)
-    target_cache, verified = verify(weights.target, state, drafts, keys)
+    target_cache, verified = verify(weights, state, drafts, keys)
     rows, info = _commit(plan, before, decision, drafts, verified)
 
     if weights.drafter is not None:
-        block = Block(drafts.block, before.length - 1, info.committed, is_prompt=False)
+        block = Block(drafts.block, before.length - 1, info.committed, False, verified.features)
         drafter_state = weights.drafter.commit(drafter_state, block)
     return dataclasses.replace(state, rows=rows, caches=Caches(target_cache, drafter_state)), info
 

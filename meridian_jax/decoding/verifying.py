@@ -10,9 +10,9 @@ from jax import Array
 import pallas_kernels
 from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.drafting import Drafts
-from meridian_jax.decoding.state import State
+from meridian_jax.decoding.state import State, Weights
+from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.mesh import model_axis
-from meridian_jax.models import LanguageModel
 from pallas_kernels.shards import Vocabulary, agreed_max
 
 
@@ -26,40 +26,44 @@ class Verified(NamedTuple):
     entropy: Array  # [B, K + 1] float32, after them
     support: Array  # [B, K + 1] int32, tokens that survive them
     sound: Array  # [B, K + 1] bool, the logits were a distribution
+    features: Array | None  # [B, K + 1, F] float32, of the anchor and drafts, for the drafter
 
 
 _COLUMN_TYPES = jnp.int32, jnp.float32, jnp.float32, jnp.int32, jnp.bool
 
 
-def verify(
-    target: LanguageModel, state: State, drafts: Drafts, keys: Array
-) -> tuple[Any, Verified]:
+def verify(weights: Weights, state: State, drafts: Drafts, keys: Array) -> tuple[Any, Verified]:
     """Runs the smallest compiled pass that holds every row's drafts. Returns the new cache too."""
     depths, (batch, width) = state.plan.depths, drafts.block.shape
     if state.plan.dense:
         drafts = drafts._replace(lengths=jnp.zeros_like(drafts.lengths))
     smallest = jnp.sum(jnp.array(depths) < agreed_max(drafts.lengths.max()))
     columns = (jnp.zeros((batch, width), dtype) for dtype in _COLUMN_TYPES)
-    result = state.caches.target, Verified(drafts.lengths, jnp.zeros(batch, jnp.int32), *columns)
+    features = None
+    if feature_layers(weights.drafter):
+        shapes = jax.eval_shape(weights.read, drafts.block, drafts.lengths, state.caches.target)
+        features = jnp.zeros_like(shapes[1])
+    empty = Verified(drafts.lengths, jnp.zeros(batch, jnp.int32), *columns, features=features)  # type: ignore[misc]
+    result = state.caches.target, empty
     for index, depth in enumerate(depths):
-        run_pass = functools.partial(_verify_at, depth, target, state, drafts, keys)
-        result = when(smallest == index, run_pass, result)
+        run_pass = functools.partial(_verify_at, depth, weights, state, drafts)
+        result = when(smallest == index, run_pass, result, drafts.block, state.rows.length, keys)
     return result
 
 
 def _verify_at(
     depth: int,
-    target: LanguageModel,
+    weights: Weights,
     state: State,
     drafts: Drafts,
-    keys: Array,
     before: tuple[Any, Verified],
+    block: Array,
+    length: Array,
+    keys: Array,
 ) -> tuple[Any, Verified]:
-    cache, _ = before
-    block = drafts.block[:, : depth + 1]
-    states, cache = target(block, state.rows.length - 1, cache)
-    # Or XLA draws this pass's noise ahead of `when`, in every cycle.
-    raw, keys = jax.lax.optimization_barrier((target.logits(states), keys))
+    cache, block = before[0], block[:, : depth + 1]
+    states, features, cache = weights.read(block, length - 1, cache)
+    raw = jax.lax.optimization_barrier(weights.target.logits(states))  # Not fused into its readers.
     vocabulary, q = Vocabulary(model_axis(state.plan.mesh)), drafts.logits
     found = pallas_kernels.verify(
         raw,
@@ -78,4 +82,5 @@ def _verify_at(
     columns = tokens, logprobs, found.entropy, found.support, ~jnp.isnan(found.logsumexp)
     padding = (0, 0), (0, state.plan.deepest - depth)
     padded = (jnp.pad(column, padding) for column in columns)
-    return cache, Verified(drafts.lengths, found.accepted, *padded)
+    features = None if features is None else jnp.pad(features, (*padding, (0, 0)))
+    return cache, Verified(drafts.lengths, found.accepted, *padded, features=features)  # type: ignore[misc]

@@ -1,5 +1,7 @@
 """Drafters: cheap guesses at the tokens that the target will choose."""
 
+from meridian_jax.drafters.dspark import DSparkDrafter
+from meridian_jax.drafters.eagle3 import Eagle3Drafter
 from meridian_jax.drafters.hybrid import HybridDrafter
 from meridian_jax.drafters.model import ModelDrafter
 from meridian_jax.drafters.ngram import NgramDrafter
@@ -8,7 +10,9 @@ from meridian_jax.drafters.protocol import Block, Context, Drafter, Proposal
 __all__ = [
     "Block",
     "Context",
+    "DSparkDrafter",
     "Drafter",
+    "Eagle3Drafter",
     "HybridDrafter",
     "ModelDrafter",
     "NgramDrafter",

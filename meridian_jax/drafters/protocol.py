@@ -35,6 +35,11 @@ class Context:
     draw: Callable[[Array, Array], tuple[Array, Array]]
     revise: Callable[[Array, Array, Array], Array] | None = None
 
+    @property
+    def anchor(self) -> Array:
+        """[B] int32, each row's last token."""
+        return self.tokens[jnp.arange(len(self.tokens)), self.length - 1]
+
     def window(self, start: Array, width: int) -> Array:
         """The `width` tokens from `start` [B] on, with -1 wherever the text has none."""
         positions = start[:, None] + jnp.arange(width)
@@ -62,12 +67,19 @@ class Block:
       start: [B] int32, the position of the first.
       count: [B] int32, how many of them stand. The rest are padding or rejected.
       is_prompt: whether this is prefill.
+      features: [B, W, layers * hidden] float32, the outputs of the drafter's `feature_layers`.
     """
 
     tokens: Array
     start: Array
     count: Array
     is_prompt: bool
+    features: Array | None = None
+
+    @property
+    def positions(self) -> Array:
+        """[B, W] int32."""
+        return self.start[:, None] + jnp.arange(self.tokens.shape[1])
 
 
 @runtime_checkable
@@ -76,6 +88,9 @@ class Drafter(Protocol):
 
     Its state is any pytree whose leaves lead with the batch axis. `propose` is skipped while no
     row wants a draft; `commit` sees every block.
+
+    It may also have `feature_layers`, the target's layers whose outputs `commit` is to be given,
+    and a `block_size`, if it makes at most that many drafts, all at one cost.
     """
 
     @property
@@ -94,3 +109,13 @@ class Drafter(Protocol):
 
     def commit(self, state: Any, block: Block) -> Any:
         """Learns which tokens stand."""
+
+
+def feature_layers(drafter: object) -> tuple[int, ...]:
+    """The drafter's, or none."""
+    return tuple(getattr(drafter, "feature_layers", ()))
+
+
+def block_size(drafter: object) -> int | None:
+    """The drafter's, if it has one."""
+    return getattr(drafter, "block_size", None)

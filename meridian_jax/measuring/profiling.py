@@ -14,6 +14,7 @@ from meridian_jax.decoding.backend import choose_backend
 from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.drafters import Block, Context, HybridDrafter, Proposal
+from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.errors import InputError, check_int
 from meridian_jax.measuring.timing import HeldStep, take_turns
 from meridian_jax.scheduler import Costs, CostTable, Fixed
@@ -65,6 +66,10 @@ def profile(
     capacity = capacity_for(contexts[-1] + plan.deepest + 1)
     held = functools.partial(HeldStep, weights, plan, sampling.sampler(), capacity=capacity)
     batches = [_time(held, size, plan.passes or (), contexts, repeats, progress) for size in sizes]
+    if feature_layers(drafter):  # It reads each token's features as they come, so it misses none.
+        batches = [dataclasses.replace(costs, catch_up_us=0.0) for costs in batches]
+    if pair.block_size is not None:
+        batches = [*map(_with_one_draft_time, batches)]
     origin = pair.provenance(sampling, settings.rule, thinking=False)
     return CostTable(origin, pair.setup(strict=settings.strict), batches)
 
@@ -79,6 +84,9 @@ def profiled_plan(pair: ModelPair, settings: Options, depths: Sequence[int] | No
     else:
         passes = tuple(sorted({0, *check_rising("depths", depths, 0, MAX_DEPTH)}))
         check_int("the deepest of depths", passes[-1], 1)
+    if pair.block_size is not None:
+        check_int(f"a depth for {pair.drafter_name}", passes[-1], 1, pair.block_size)
+        passes = tuple(sorted({*passes, 1}))  # Or its time would be interpolated from depth 0's.
     block = settings.rule == "block" and settings.sampling(pair.sampling).temperature > 0
     return Plan(
         vocab_size=vocab,
@@ -128,6 +136,12 @@ def _time(
     )
 
 
+def _with_one_draft_time(costs: Costs) -> Costs:
+    """A block drafter does the same work at every depth, so its times differ by noise alone."""
+    rows = [[0, *[round(float(np.median(row[1:])), 1)] * len(row[1:])] for row in costs.draft_us]
+    return dataclasses.replace(costs, draft_us=rows)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Insistent:
@@ -142,6 +156,10 @@ class _Insistent:
     @property
     def deterministic(self) -> bool:
         return self.drafter.deterministic
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        return feature_layers(self.drafter)
 
     def init(self, batch: int, capacity: int) -> Any:
         return self.drafter.init(batch, capacity)

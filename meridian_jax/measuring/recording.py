@@ -61,7 +61,9 @@ def record(
     if decoder.models.mesh is not None and decoder.models.mesh.is_multi_process:
         raise InputError("one process writes a trace; to use several hosts, give each a shard")
     if options.get("config") is None and options.get("costs") is None:
-        options["config"] = SpeculationConfig(policy="fixed")
+        most = decoder.models.default_config().max_proposal_len
+        depths = {"baseline_proposal_len": most, "max_proposal_len": most}
+        options["config"] = SpeculationConfig(policy="fixed", **depths)  # type: ignore[arg-type]
     settings = Options.from_keywords(**options)
     if isinstance(prompts, Iterator):
         prompts = list(prompts)  # A control reads them again.

@@ -16,6 +16,7 @@ from meridian_jax.decoding.keys import cycle_keys
 from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.decoding.state import Finish
 from meridian_jax.drafters import Block
+from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.mesh import rows_a_group
 from meridian_jax.scheduler import Phase
 from pallas_kernels import Sampler
@@ -136,8 +137,8 @@ def _placed(state: State, context: Array, depth: Array) -> State:
 
 
 def _told(weights: Weights, state: State, start: Array, *, is_prompt: bool) -> State:
-    """Tells the drafter that the text ends with one token at `start`."""
-    if weights.drafter is None:
+    """Tells a drafter that can fall behind that the text ends with one token at `start`."""
+    if weights.drafter is None or feature_layers(weights.drafter):
         return state
     ones = jnp.ones_like(state.rows.length)
     block = Block(state.rows.tokens[:, : state.plan.deepest + 1], ones * start, ones, is_prompt)

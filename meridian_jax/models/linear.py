@@ -18,6 +18,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 _TILE = 32  # outputs that lie side by side
 _PIECE_BYTES = 8 << 20
 _FUSED_ROWS = 6
+_MATRIX_ROWS = 64  # From here on, the matrix product beats multiplying and summing.
 # Such a CPU multiplies bfloat16 and int8 as they are, and is slowed by what spares others widening.
 _NARROW_PRODUCTS = __cpu_features__.get("AVX512BF16", False)
 
@@ -113,7 +114,7 @@ def _contract(spec: str, rows: Array, weight: Array) -> Array:
 
 def _plain_product(rows: Array, weight: Array) -> Array:
     direct = weight.dtype == jnp.int8 or (len(rows) == 1 and weight.dtype == jnp.float32)
-    if direct or jax.default_backend() != "cpu":
+    if direct or len(rows) >= _MATRIX_ROWS or jax.default_backend() != "cpu":
         return _contract("mk,nk->mn", rows, weight)
     # On a CPU, XLA runs this sum as one library call that is faster than its matrix product,
     # provided that there are two rows. The barrier keeps a loop from hoisting the widened weights.

@@ -6,7 +6,10 @@ from jax import Array
 
 
 class LanguageModel(Protocol):
-    """A pytree of weights. Every leaf of its cache leads with the batch axis."""
+    """A pytree of weights. Every leaf of its cache leads with the batch axis.
+
+    For a drafter that reads features, it also needs `Transformer.with_features`.
+    """
 
     def init_cache(self, batch: int, capacity: int) -> Any:
         """An empty cache with room for `capacity` positions a row."""

@@ -4,7 +4,7 @@ Weights, the operands of their products and the cache have the model's dtype. Th
 stream, norms, softmax and logits are always float32.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import jax
@@ -26,12 +26,18 @@ Cache: TypeAlias = tuple[LayerCache, ...]
 
 
 class Tensors:
-    """Builds modules from tensors that have Hugging Face's names."""
+    """Builds modules from tensors that have Hugging Face's names. `wide` stores no tiles."""
 
     def __init__(
-        self, read: Callable[[str], np.ndarray], dtype: DTypeLike, *, int8: bool = False
+        self,
+        read: Callable[[str], np.ndarray],
+        dtype: DTypeLike,
+        *,
+        int8: bool = False,
+        wide: bool = False,
     ) -> None:
-        self.read, self.dtype, self.tiled = read, dtype, tiles_pay(jnp.int8 if int8 else dtype)
+        self.read, self.dtype = read, dtype
+        self.tiled = not wide and tiles_pay(jnp.int8 if int8 else dtype)
         self._linear = Int8Linear if int8 else Linear
 
     def linear(self, *names: str, bias: bool = False) -> Linear | Int8Linear:
@@ -123,13 +129,15 @@ class Transformer(nnx.Module):
 
     def __call__(self, tokens: Array, start: Array, cache: Cache) -> tuple[Array, Cache]:
         """Runs `tokens` [B, W] at positions `start` [B] onward; returns states [B, W, hidden]."""
-        positions = start[:, None] + jnp.arange(tokens.shape[1])
-        rotation = rope.rotation(self.config, positions)
-        x, written = self._embed(tokens), []
-        for layer, past, rotary in zip(self.layers, cache, self.config.rotary_layers, strict=True):
-            x, present = layer(x, past, positions, rotation if rotary else None)
-            written.append(present)
-        return x, tuple(written)
+        streams, cache = self._streams(tokens, start, cache)
+        return streams[-1], cache
+
+    def with_features(
+        self, tokens: Array, start: Array, cache: Cache, layers: Sequence[int]
+    ) -> tuple[Array, Array, Cache]:
+        """Between states and cache, the outputs of `layers` side by side. -1 is the embedding."""
+        streams, cache = self._streams(tokens, start, cache)
+        return streams[-1], jnp.concatenate([streams[i + 1] for i in layers], axis=-1), cache
 
     def logits(self, states: Array) -> Array:
         """[..., hidden] to [..., vocabulary] float32."""
@@ -138,6 +146,16 @@ class Transformer(nnx.Module):
             return logits
         ids = Vocabulary(MODEL).first_id(logits.shape[-1]) + jnp.arange(logits.shape[-1])
         return jnp.where(ids < self.config.vocab_size, logits, -jnp.inf)
+
+    def _streams(self, tokens: Array, start: Array, cache: Cache) -> tuple[list[Array], Cache]:
+        positions = start[:, None] + jnp.arange(tokens.shape[1])
+        rotation = rope.rotation(self.config, positions)
+        streams, written = [self._embed(tokens)], []
+        for layer, past, rotary in zip(self.layers, cache, self.config.rotary_layers, strict=True):
+            x, present = layer(streams[-1], past, positions, rotation if rotary else None)
+            streams.append(x)
+            written.append(present)
+        return streams, tuple(written)
 
     def _embed(self, tokens: Array) -> Array:
         if self.shares == 1:

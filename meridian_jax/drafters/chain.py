@@ -1,0 +1,68 @@
+"""Drawing drafts one after another, each from logits that follow the one before."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import pallas_kernels
+from meridian_jax.drafters.protocol import Context, Proposal
+
+T = TypeVar("T")
+
+
+class _Chain(NamedTuple):
+    carry: Any
+    made: Array  # [] int32
+    depth: Array  # [B] int32, drafts wanted
+    previous: Array  # [B] int32
+    tokens: Array  # [B, K] int32
+    logits: Array  # [B, K, V]
+    confidence: Array  # [B, K], NaN for a draft that was not wanted
+
+
+def draw_chain(
+    context: Context,
+    predict: Callable[[T, Array, Array], tuple[T, Array, Array | None]],
+    carry: T,
+    *,
+    at_least: int = 0,
+) -> tuple[T, Proposal]:
+    """Drafts for as long as some row wants more, and asks the policy after each confidence.
+
+    Args:
+      context: what to continue.
+      predict: given the carry, the previous token [B] and the draft's index [], returns the next
+        carry, logits [B, V] and a confidence [B]. None stands for the largest probability.
+      carry: the first.
+      at_least: how many turns to take in any case.
+    """
+
+    def extend(chain: _Chain) -> _Chain:
+        carry, made, depth, previous, tokens, logits, confidence = chain
+        carry, raw, chance = predict(carry, previous, made)
+        if chance is None:
+            chance = pallas_kernels.probe(raw, backend="xla").mode_mass
+        token, drawn_from = context.draw(raw, jnp.full_like(depth, made))
+        confidence = confidence.at[:, made].set(jnp.where(made < depth, chance, jnp.nan))
+        if context.revise is not None:
+            depth = context.revise(depth, confidence, made + 1)
+        tokens, logits = tokens.at[:, made].set(token), logits.at[:, made].set(drawn_from)
+        return _Chain(carry, made + 1, depth, token, tokens, logits, confidence)
+
+    shape = len(context.depth), context.max_depth
+    first = _Chain(
+        carry=carry,
+        made=jnp.int32(0),
+        depth=context.depth,
+        previous=context.anchor,
+        tokens=jnp.zeros(shape, jnp.int32),
+        logits=jnp.zeros((*shape, context.vocab_size)),
+        confidence=jnp.full(shape, np.float32("nan")),
+    )
+    done = jax.lax.while_loop(lambda c: c.made < c.depth.max(initial=at_least), extend, first)
+    revised = None if context.revise is None else done.depth
+    return done.carry, Proposal(done.tokens, None, done.logits, done.confidence, revised)

@@ -1,0 +1,96 @@
+"""A run's folder: its settings, its responses, its checkpoints and its curves."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+from orbax.checkpoint import v1 as ocp
+
+from meridian_jax.errors import InputError, naming
+from meridian_jax.files import write_whole
+from meridian_jax.measuring.plots import to_svg
+from meridian_jax.training.history import History
+from meridian_jax.training.learner import TrainState
+
+FORMAT_VERSION = 1  # of all that is in it
+
+_SETTINGS, _LOCK = "run.json", ".lock"
+_KEPT = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    """One that this process holds."""
+
+    path: Path
+    checkpoints: ocp.training.Checkpointer
+
+    @property
+    def responses(self) -> Path:
+        """Where the target's go."""
+        return self.path / "responses"
+
+    @property
+    def latest(self) -> int | None:
+        """The step of the newest whole checkpoint."""
+        return None if self.checkpoints.latest is None else self.checkpoints.latest.step
+
+    def save(self, step: int, state: TrainState, history: History) -> None:
+        """A checkpoint appears whole or not at all."""
+        parts = {"state": state._asdict(), "history": vars(history)}
+        with naming(self.checkpoints.directory):
+            self.checkpoints.save_checkpointables(step, parts, force=True)
+        self.show(history)
+
+    def load(self, like: TrainState) -> tuple[TrainState, History]:
+        """The newest checkpoint, onto the devices of `like`."""
+        parts = {"state": like._asdict(), "history": None}
+        with naming(self.checkpoints.directory):
+            found = self.checkpoints.load_checkpointables(self.latest, parts)
+        return TrainState(**found["state"]), History(**found["history"])
+
+    def show(self, history: History) -> None:
+        """Writes the curves, as numbers and as a picture."""
+        write_whole(self.path / "history.json", json.dumps(history.to_json()) + "\n")
+        write_whole(self.path / "curves.svg", to_svg(history.plot()))
+
+
+@contextlib.contextmanager
+def holding(out: str | os.PathLike[str], settings: dict[str, Any]) -> Iterator[RunFolder]:
+    """Makes the folder, or opens one that was made with the same `settings`."""
+    path = Path(out).expanduser().resolve()
+    settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
+    with contextlib.ExitStack() as stack:
+        with naming(out):
+            if not (path / _SETTINGS).exists() and any(path.glob("[!.]*")):
+                raise InputError("it holds other files; name a new or empty folder")
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                stack.enter_context(filelock.FileLock(path / _LOCK, blocking=False))
+            except filelock.Timeout:
+                raise InputError("another run is writing to it") from None
+            if (path / _SETTINGS).exists():
+                _check_same(json.loads((path / _SETTINGS).read_text("utf-8")), settings)
+            else:
+                write_whole(path / _SETTINGS, json.dumps(settings, indent=2) + "\n")
+            (path / "responses").mkdir(exist_ok=True)
+        checkpoints = ocp.training.Checkpointer(
+            path / "checkpoints",
+            preservation_policy=ocp.training.preservation_policies.LatestN(_KEPT),
+            cleanup_tmp_directories=True,
+        )
+        yield RunFolder(path, stack.enter_context(checkpoints))
+
+
+def _check_same(stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        if stored.get(name) != value:
+            raise InputError(
+                f"it holds a run with {name} = {stored.get(name)!r}, and this one has {value!r}; "
+                "name another folder"
+            )

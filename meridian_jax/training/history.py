@@ -1,0 +1,68 @@
+"""What a run has measured: its curves, and the error of its confidences."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from meridian_jax.terminal import aligned, printable
+
+FORMAT_VERSION = 1
+
+_MOST_POINTS = 100
+
+
+@dataclasses.dataclass
+class History:
+    """Step n is the drafter after n updates.
+
+    Attributes:
+      losses: each step's `loss`, and its parts `cross_entropy`, `l1` and `confidence`.
+      held_out: the `step` and the `accepted_length` by domain of each measurement.
+      calibration_error: the expected calibration error `before` and `after`, once the run has
+        ended. It is empty without a confidence head.
+    """
+
+    losses: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    held_out: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    calibration_error: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def __str__(self) -> str:
+        rows = [["step", "loss", *(f"accepted, {name}" for name in self._domains)]]
+        for one in self.held_out:
+            lengths = (one["accepted_length"].get(name, np.nan) for name in self._domains)
+            loss = self.losses[one["step"]]["loss"]
+            rows.append([str(one["step"]), f"{loss:.3f}", *(f"{x:.2f}" for x in lengths)])
+        errors = ", ".join(f"{x:.3f} {when}" for when, x in self.calibration_error.items())
+        return "\n".join(aligned(rows) + [f"Calibration error: {errors}"] * bool(errors))
+
+    def to_json(self) -> dict[str, Any]:
+        """The fields, and a `format_version`."""
+        return {"format_version": FORMAT_VERSION, **vars(self)}
+
+    def plot(self) -> Figure:
+        """The loss, in means over neighbouring steps; and the held-out accepted length."""
+        figure = Figure(figsize=(9.6, 3.2), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        spans = np.array_split(np.arange(len(self.losses)), min(len(self.losses), _MOST_POINTS))
+        losses = np.array([one["loss"] for one in self.losses])
+        left.plot([x.mean() for x in spans], [losses[x].mean() for x in spans], color="#333333")
+        steps = [one["step"] for one in self.held_out]
+        lines = [
+            right.plot(steps, [x["accepted_length"].get(name) for x in self.held_out], "o-")[0]
+            for name in self._domains
+        ]
+        for text in right.legend(lines, map(printable, self._domains), frameon=False).get_texts():
+            text.set_parse_math(False)
+        for axes, label in ((left, "training loss"), (right, "held-out accepted length")):
+            axes.set(xlabel="step", ylabel=label)
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+            axes.grid(axis="y", color="#e5e5e5")
+            axes.spines[["top", "right"]].set_visible(False)
+        return figure
+
+    @property
+    def _domains(self) -> list[str]:
+        return sorted({name for one in self.held_out for name in one["accepted_length"]})

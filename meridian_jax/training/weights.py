@@ -1,0 +1,132 @@
+"""A drafter in training is a dictionary of arrays under DeepSpec's names."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from meridian_jax.decoding.pair import ModelPair
+from meridian_jax.drafters.deepspec import DeepSpecCheckpoint
+from meridian_jax.drafters.deepspec_config import DeepSpecConfig, check_feature_layers
+from meridian_jax.drafters.dspark import DSpark
+from meridian_jax.errors import InputError, naming
+from meridian_jax.models import Checkpoint
+from meridian_jax.models.checkpoint import EMBEDDING
+from meridian_jax.models.files import Files
+from meridian_jax.models.transformer import Tensors
+from meridian_jax.training.config import SHAPE, TrainingConfig
+
+Named: TypeAlias = dict[str, Any]
+
+_FROZEN = "embed_tokens.weight", "lm_head.weight"
+_FEATURE_LAYERS = 5
+_INITIAL_SCALE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """The drafter that a run starts from: a new one, or one to fine-tune."""
+
+    config: DeepSpecConfig
+    target: Checkpoint
+    init: DeepSpecCheckpoint | None = None
+
+    @classmethod
+    def of(cls, pair: ModelPair, settings: TrainingConfig) -> Self:
+        """Checks the settings against the target. It reads no weights."""
+        target = pair.checkpoint
+        if settings.init is None:
+            return cls(_new_config(pair, settings), target)
+        with naming("init"):
+            init = DeepSpecCheckpoint.open(Files.find(settings.init))
+            if init.config.block_size is None:
+                raise InputError("training EAGLE-3 is not implemented; DSpark and DFlash are")
+            init.check_fits(target)
+        config = dataclasses.replace(init.config, calibration=(), target_name=target.name)
+        own = _shape(config)
+        for name in SHAPE:
+            if (given := getattr(settings, name)) not in (own[name], getattr(TrainingConfig, name)):
+                raise InputError(f"{init.name} has {name} = {own[name]!r}, not {given!r}")
+        return cls(config, target, init)
+
+    def frozen(self) -> Named:
+        """The target's embedding and head."""
+        if self.init is not None:
+            self.init.check_weights_fit(self.target)
+        return dict(zip(_FROZEN, (self.target.read(EMBEDDING), self.target.head()), strict=True))
+
+    def trainable(self, seed: int) -> Named:
+        """All the rest, in float32."""
+        rng = np.random.default_rng(seed)
+
+        def first(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            if self.init is not None:
+                return self.init.read(name).astype(np.float32)
+            if len(shape) == 1:
+                return np.full(shape, name.endswith("norm.weight"), np.float32)
+            return _INITIAL_SCALE * rng.standard_normal(shape, np.float32)
+
+        shapes = self.config.tensor_shapes()
+        return {name: first(name, shapes[name]) for name in sorted(shapes) if name not in _FROZEN}
+
+
+def differentiable(config: DeepSpecConfig, weights: Mapping[str, Array]) -> DSpark:
+    """The network of decoding, built from traced arrays."""
+    return DSpark(config, _PlainTensors(weights.__getitem__, jnp.float32))  # type: ignore[arg-type]
+
+
+class _Dense(nnx.Module):
+    """What `Linear` computes, for many rows at a time and with a gradient."""
+
+    def __init__(self, weight: Array, bias: Array | None) -> None:
+        self.weight, self.bias = nnx.data(weight), nnx.data(bias)
+
+    def __call__(self, x: Array) -> Array:
+        rows = x.reshape(-1, x.shape[-1]).astype(self.weight.dtype)
+        y = jnp.einsum("mk,nk->mn", rows, self.weight, preferred_element_type=jnp.float32)
+        return (y if self.bias is None else y + self.bias).reshape(*x.shape[:-1], -1)
+
+    def embed(self, ids: Array) -> Array:
+        return self.weight[ids].astype(jnp.float32)
+
+
+class _PlainTensors(Tensors):
+    def linear(self, *names: str, bias: bool = False) -> Any:
+        def joined(kind: str) -> jax.Array:
+            return jnp.concatenate([self.read(f"{name}.{kind}") for name in names])
+
+        return _Dense(joined("weight"), joined("bias") if bias else None)
+
+
+def _new_config(pair: ModelPair, settings: TrainingConfig) -> DeepSpecConfig:
+    """Qwen3 layers of the target's sizes, whatever its family."""
+    target, dspark = pair.checkpoint.config, settings.kind == "dspark"
+    spread = np.linspace(1, target.num_layers - 3, _FEATURE_LAYERS).round().astype(int)
+    features = settings.feature_layers
+    if features is None:
+        features = sorted(set(spread.clip(-1, target.num_layers - 2).tolist()))
+    check_feature_layers("feature_layers", features, target.num_layers)
+    unused = min(max(pair.tokenizer.vocabulary.values()) + 1, target.vocab_size - 1)
+    absent = "qkv_bias", "attention_out_bias", "mlp_bias", "tied_embeddings"
+    qwen3: Named = {"qk_norm": True, **dict.fromkeys(absent, False)}
+    return DeepSpecConfig(
+        layers=dataclasses.replace(target, rotary_layers=(True,) * settings.layers, **qwen3),
+        feature_layers=tuple(features),
+        target_layers=target.num_layers,
+        block_size=settings.block_size,
+        mask_token_id=unused if settings.mask_token_id is None else settings.mask_token_id,
+        markov_rank=settings.markov_rank * dspark,
+        confidence_head=dspark,
+        confidence_reads_markov=dspark and settings.markov_rank > 0,
+        target_name=pair.checkpoint.name,
+    )
+
+
+def _shape(config: DeepSpecConfig) -> Named:
+    own = {"kind": config.kind, "layers": config.layers.num_layers}
+    return own | {name: getattr(config, name) for name in SHAPE if name not in own}
