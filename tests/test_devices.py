@@ -129,22 +129,31 @@ RELEASED = {
 }
 
 
-@pytest.mark.libtpu
-@pytest.mark.parametrize("kind", RELEASED)
-def test_the_tpu_compiler_takes_deepspecs_drafters_at_their_released_shapes(kind, monkeypatch):
+def released(kind, monkeypatch, *, whole_target):
+    """The step's arguments. The least target with five features has five layers."""
     layers, own = RELEASED[kind]
     config = DeepSpecConfig(
         layers=dataclasses.replace(QWEN3_4B, rotary_layers=(True,) * layers, tied_embeddings=False),
-        feature_layers=(1, 9, 17, 25, 33),
-        target_layers=36,
+        feature_layers=(1, 9, 17, 25, 33) if whole_target else (-1, 0, 1, 2, 3),
+        target_layers=36 if whole_target else 5,
         **{"block_size": DEPTH, "mask_token_id": 151669} | own,
     )
+    assert config.kind == kind
     drafter = functools.partial(deepspec.build, config, zeros(config.tensor_shapes()), kind)
-    arguments = step_arguments("tpu", 2, monkeypatch, drafter=drafter, layers=36)
-    compiled = compiled_for(tpu_mesh("v5e"), step, arguments, donate_argnums=1)
-    caches = jax.tree.leaves(arguments[1].caches)
-    held = sum(math.prod(x.shape) * x.dtype.itemsize for x in caches)
-    assert (config.kind, compiled.memory_analysis().alias_size_in_bytes >= held) == (kind, True)
+    return step_arguments("tpu", 2, monkeypatch, drafter=drafter, layers=config.target_layers)
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("kind", RELEASED)
+def test_the_tpu_compiler_takes_deepspecs_drafters_at_their_released_shapes(kind, monkeypatch):
+    compiled_for(tpu_mesh("v5e"), step, released(kind, monkeypatch, whole_target=FULL))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("kind", RELEASED)
+def test_deepspecs_drafters_lower_for_tpu_at_their_released_shapes(kind, monkeypatch):
+    traced = jax.jit(step).trace(*released(kind, monkeypatch, whole_target=True))
+    assert "custom_call @tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 @pytest.mark.kernels

@@ -78,13 +78,13 @@ def test_the_model_drafters_confidence_is_its_largest_probability_even_after_one
 
 def test_the_hybrid_copies_a_long_match_and_leaves_the_rest_to_its_model():
     tokens = np.int32([[4, 3, 2, 1, 0, 4, 3, 2, 1, 0], [0, 3, 2, 1, 0, 4, 3, 2, 1, 0]])
-    length, depth = np.int32([9, 9]), np.int32([3, 3])
-    _, found = propose(HYBRID, HYBRID.init(2, 10), tokens, length, depth)
+    tokens, length, depth = np.pad(tokens, ((0, 0), (0, 6))), np.int32([9, 9]), np.int32([3, 3])
+    _, found = propose(HYBRID, HYBRID.init(2, 16), tokens, length, depth)
     assert found.copied.tolist() == [True, False]
     assert found.tokens[:, :3].tolist() == [[0, 4, 3], [2, 3, 4]]
     np.testing.assert_array_equal(jax.nn.softmax(found.logits[0]), np.eye(5)[found.tokens[0]])
 
-    state, _ = propose(HYBRID, HYBRID.init(2, 10), tokens[[0, 0]], length, depth)
+    state, _ = propose(HYBRID, HYBRID.init(2, 16), tokens[[0, 0]], length, depth)
     assert not state.read.any()  # With every row copied, the model never ran.
 
 
