@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -13,6 +14,8 @@ from tests.toys import THINKER
 # Compiling is most of the suite's time. Commands run in a subprocess are still fully optimised.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4)  # For meshes. All else runs on the first.
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"  # Workers fill the cores.
+gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and few cycles.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
