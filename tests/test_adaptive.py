@@ -12,6 +12,7 @@ from scipy import special
 
 from meridian_jax import Decoder, HybridDrafter, InputError, ModelDrafter, NgramDrafter
 from meridian_jax.cli.main import main
+from meridian_jax.decoding import Plan, Weights
 from meridian_jax.measuring import Header, Record, Replay, record, trace_format
 from meridian_jax.measuring.dense import DenseTable
 from meridian_jax.models import Checkpoint
@@ -30,7 +31,18 @@ from meridian_jax.scheduler import (
 )
 from meridian_jax.scheduler.learning import Calibration, Tally
 from tests import simulated
-from tests.toys import COSTS, MADE_UP_ORIGIN, RECORDED, THINKER, column, examples
+from tests.toys import (
+    COSTS,
+    MADE_UP_ORIGIN,
+    RECORDED,
+    THINKER,
+    VOCAB,
+    Scripted,
+    column,
+    examples,
+    request,
+    run,
+)
 
 K, TOKENS = 3, 400
 CONFIG = SpeculationConfig(baseline_proposal_len=K, max_proposal_len=K, use_entropy_ceiling=False)
@@ -114,6 +126,12 @@ def test_only_a_probe_that_fails_lengthens_the_rests():
 def test_it_never_drafts_if_even_perfect_drafts_cannot_pay(tmp_path):
     replay = replay_of(tmp_path, [[1] * 50], costs(draft=100))
     assert not replay.cycles(adaptive(replay)).proposed.any()
+
+
+def test_a_live_run_whose_drafter_cannot_pay_is_plain_decoding():
+    policy, target = Adaptive(CONFIG, costs(draft=200.0), False), Scripted.of([3, 4, 5, 6])
+    [found] = run(Weights(target), Plan(vocab_size=VOCAB, policy=policy), [request([0], 4)])
+    assert (policy.max_depth, found.token_ids) == (0, [3, 4, 5, 6])
 
 
 def test_confidence_makes_it_faster_than_any_fixed_depth(tmp_path):

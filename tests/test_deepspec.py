@@ -67,6 +67,13 @@ def test_every_cycles_drafts_logprobs_and_confidences(kind):
             np.testing.assert_allclose(found.confidence[made], confidence, atol=1e-3)
 
 
+def test_a_block_at_the_end_of_the_cache_is_drafted_like_any_other():
+    weights, anchors = decoder("dspark").models.weights(), np.full(64, 61, np.int32)
+    tokens = np.resize(np.int32(RECORDED[0]["prompt_ids"] + RECORDED[0]["greedy_ids"]), 128)
+    tight, roomy = (proposals(weights, tokens[:room], anchors).logits for room in (64, 128))
+    np.testing.assert_allclose(tight, roomy, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("kind", "mesh"),
     [*((kind, None) for kind in KINDS), pytest.param("dspark", (2, 2), marks=pytest.mark.slow)],

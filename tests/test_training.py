@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 from scipy import special
 
-from meridian_jax import Decoder, InputError
+from meridian_jax import Decoder, InputError, Prompt
 from meridian_jax.cli.main import main
 from meridian_jax.drafters.deepspec import DeepSpecCheckpoint, export
 from meridian_jax.models.files import Files
@@ -22,7 +22,7 @@ from meridian_jax.training import (
     load_training_config,
     train,
 )
-from meridian_jax.training.data import Batch, Batches, Example
+from meridian_jax.training.data import Batch, Batches, Example, Split
 from meridian_jax.training.learner import Learner
 from meridian_jax.training.loss import Taught, loss_sums, predict
 from meridian_jax.training.weights import Blueprint, differentiable
@@ -185,7 +185,16 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpo
         with pytest.raises(NonFiniteLossError, match=r"at step 20.*step 10 is kept"):
             train(target, QUESTIONS, tmp_path, SMALL)
     assert not (tmp_path / "model.safetensors").exists()
-    assert train(target, QUESTIONS, tmp_path, SMALL) == run[1]
+    with pytest.warns(UserWarning, match="learning_rate goes from 0.01 to 0.005"):
+        rescued = train(target, QUESTIONS, tmp_path, SMALL, learning_rate=np.float64(0.005))
+    assert rescued.losses[:11] == run[1].losses[:11]
+    assert rescued.losses[-1]["loss"] < rescued.losses[10]["loss"]
+
+
+def test_each_held_out_domain_has_both_thinking_modes():
+    prompts = [Prompt(text, domain=text[-7]) for text in QUESTIONS]
+    kept = Split.of(prompts, SMALL.replace(seed=np.int64(1))).held_out
+    assert [{prompt.domain for prompt in kept[mode::2]} for mode in (0, 1)] == [{"2", "5"}] * 2
 
 
 def test_fine_tuning_starts_from_the_drafter_and_records_both_modes(run, target, tmp_path):
@@ -253,6 +262,7 @@ def test_flags_override_the_config_and_a_finished_run_prints_its_curves(command,
     [
         ("--steps=41", "steps = 40, and this one has 41"),
         ("--thinking=mixed", "thinking = False"),
+        ("--learning_rate=0.5", "learning_rate = 0.01"),
         ("--out=.", "holds other files"),
         ("--kind=eagle3", "kind"),
         ("--feature_layers=0,5", "feature_layers"),

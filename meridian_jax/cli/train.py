@@ -67,6 +67,7 @@ def run(values: flags.FlagValues) -> int:
         print(f"meridian: {error}", file=sys.stderr)
         return 1
     print(json.dumps(history.to_json()) if values.json else history)
-    use = shlex.join([f"--target={values.target}", f"--drafter={values.out}"])
+    mode = {True: ["--thinking"], False: ["--nothinking"]}.get(values.thinking, [])
+    use = shlex.join([f"--target={values.target}", f"--drafter={values.out}", *mode])
     print(f"Next: meridian generate {use} --prompt=TEXT", file=sys.stderr)
     return 0

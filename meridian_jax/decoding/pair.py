@@ -98,7 +98,7 @@ class ModelPair:
             self._trained_thinking = None
             warnings.warn(
                 f"the drafter {self.drafter_name} was trained with thinking {other}, and this run "
-                f"has it {mode}. The text is the same, but fewer drafts may stand",
+                f"has it {mode}. Decoding stays lossless, but fewer drafts may stand",
                 stacklevel=2,
             )
 

@@ -19,6 +19,8 @@ from meridian_jax.drafters.protocol import Block, Context, Proposal
 from meridian_jax.models import attention, rope
 from meridian_jax.models.transformer import Cache, Tensors
 
+_SPARE = 512  # A whole span of attention, which reads only those that are filled.
+
 # Given a layer's index and the blocks' queries, keys and values, it returns what they find.
 Attend: TypeAlias = Callable[[int, Array, Array, Array], Array]
 
@@ -88,9 +90,9 @@ class DSparkDrafter:
         return self.network.block_size
 
     def init(self, batch: int, capacity: int) -> Cache:
-        """An empty cache."""
+        """An empty cache, with room for a block after the longest text."""
         config, dtype = self.network.config.layers, self.network.embedding.dtype
-        shape = batch, capacity, config.num_kv_heads, config.head_dim
+        shape = batch, capacity + _SPARE, config.num_kv_heads, config.head_dim
         return tuple(attention.init_cache(*shape, dtype) for _ in self.network.layers)
 
     def propose(self, state: Cache, context: Context) -> tuple[Cache, Proposal]:

@@ -94,6 +94,8 @@ class Adaptive:
         """Counts the cycle. A draft that was declined counts as its calibrated confidence."""
         proposed, accepted, seen, confidence, copied = outcome
         assert seen is not None and confidence is not None  # noqa: PT018
+        if not self.max_depth:  # Its step has no drafts to learn from.
+            return state
         positions, confidence = jnp.arange(self._width), confidence[:, : self._width]
         reached, stood = positions <= accepted[:, None], positions < accepted[:, None]
         copied = jnp.zeros_like(proposed, bool) if copied is None else copied

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
+import jax
+import numpy as np
+
 from meridian_jax.decoding import Options
 from meridian_jax.decoding.options import MAX_BATCH_SIZE
 from meridian_jax.drafters.deepspec_config import MAX_BLOCK
@@ -32,6 +35,10 @@ _INTEGERS: dict[str, tuple[int, ...]] = {
     "evaluate_every": (1,),
     "checkpoint_every": (1,),
 }
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _setting(default: Any, about: str) -> Any:
@@ -91,6 +98,8 @@ class TrainingConfig:
             raise InputError(f"thinking must be true, false or 'mixed', not {self.thinking!r}")
         if isinstance(self.feature_layers, list):
             object.__setattr__(self, "feature_layers", tuple(self.feature_layers))
+        for name, value in vars(self).items():  # NumPy's numbers become Python's, for JSON.
+            object.__setattr__(self, name, jax.tree.map(_plain, value))
         if isinstance(self.init, os.PathLike):
             object.__setattr__(self, "init", os.fspath(self.init))
         if not isinstance(self.init, str | None):

@@ -49,7 +49,7 @@ class Split:
 
     @classmethod
     def of(cls, prompts: Sequence[Prompt], settings: TrainingConfig) -> "Split":
-        """The domains take turns to give a held-out prompt."""
+        """Domains take turns to give a held-out prompt. Sorted, each gets both thinking modes."""
         order = np.random.default_rng(settings.seed).permutation(len(prompts))
         shuffled, domains = [prompts[i] for i in order], collections.defaultdict(list)
         for prompt in (distinct := {repr(p.content): p for p in shuffled}).values():
@@ -58,7 +58,7 @@ class Split:
         if count >= len(distinct):
             raise InputError(f"{len(distinct)} different prompts leave none after {count} held out")
         turns = itertools.chain.from_iterable(itertools.zip_longest(*domains.values()))
-        held_out = [*filter(None, turns)][:count]
+        held_out = sorted([*filter(None, turns)][:count], key=lambda prompt: prompt.domain)
         kept = {repr(prompt.content) for prompt in held_out}
         return cls([prompt for prompt in shuffled if repr(prompt.content) not in kept], held_out)
 
@@ -85,7 +85,8 @@ def write_responses(
 
     A file's responses are always decoded together, so that they round alike after a restart.
     """
-    size = math.ceil(_BATCHES_A_FILE * settings.decode_batch_size / settings.samples)
+    rows = _BATCHES_A_FILE * settings.decode_batch_size
+    size = 2 * math.ceil(rows / settings.samples / 2)  # Even, so that thinking modes mix evenly.
     files = {folder / f"{i:07}.jsonl": prompts[i : i + size] for i in range(0, len(prompts), size)}
     for path in progress([path for path in files if not path.exists()]):
         written = (

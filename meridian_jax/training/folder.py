@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from orbax.checkpoint import v1 as ocp
 from meridian_jax.errors import InputError, naming
 from meridian_jax.files import write_whole
 from meridian_jax.measuring.plots import to_svg
+from meridian_jax.models.files import CONFIG
 from meridian_jax.training.history import History
 from meridian_jax.training.learner import TrainState
 
@@ -21,6 +23,7 @@ FORMAT_VERSION = 1  # of all that is in it
 
 _SETTINGS, _LOCK = "run.json", ".lock"
 _KEPT = 2
+_RESCUES = "learning_rate", "anchors"  # For a run that diverged, or ran out of memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +78,9 @@ def holding(out: str | os.PathLike[str], settings: dict[str, Any]) -> Iterator[R
             except filelock.Timeout:
                 raise InputError("another run is writing to it") from None
             if (path / _SETTINGS).exists():
-                _check_same(json.loads((path / _SETTINGS).read_text("utf-8")), settings)
-            else:
-                write_whole(path / _SETTINGS, json.dumps(settings, indent=2) + "\n")
+                stored = json.loads((path / _SETTINGS).read_text("utf-8"))
+                _check_same(stored, settings, finished=(path / CONFIG).exists())
+            write_whole(path / _SETTINGS, json.dumps(settings, indent=2) + "\n")
             (path / "responses").mkdir(exist_ok=True)
         checkpoints = ocp.training.Checkpointer(
             path / "checkpoints",
@@ -87,9 +90,11 @@ def holding(out: str | os.PathLike[str], settings: dict[str, Any]) -> Iterator[R
         yield RunFolder(path, stack.enter_context(checkpoints))
 
 
-def _check_same(stored: dict[str, Any], settings: dict[str, Any]) -> None:
+def _check_same(stored: dict[str, Any], settings: dict[str, Any], *, finished: bool) -> None:
     for name, value in settings.items():
-        if stored.get(name) != value:
+        if stored.get(name) != value and name in _RESCUES and not finished:
+            warnings.warn(f"{name} goes from {stored.get(name)} to {value}", stacklevel=2)
+        elif stored.get(name) != value:
             raise InputError(
                 f"it holds a run with {name} = {stored.get(name)!r}, and this one has {value!r}; "
                 "name another folder"
