@@ -122,9 +122,9 @@ def copying(args: argparse.Namespace) -> None:
 
 
 def turn(args: argparse.Namespace) -> None:
-    """Each cycle's drafts as prose turns into code, for a lookup. Nothing is timed."""
-    decoder = Decoder(drafter="ngram")
-    found = decoder.generate(TURN, **SHARED | {"max_new_tokens": 256}, costs=kept_profile(decoder))
+    """Each cycle's drafts as prose turns into code. Nothing is timed."""
+    decoder = default_pair()
+    found = decoder.generate(TURN, **SHARED | {"max_new_tokens": 200}, costs=kept_profile(decoder))
     decode = decoder.models.tokenizer.decode
     starts = itertools.accumulate((cycle.committed for cycle in found.cycles), initial=1)
     in_code = ["```" in decode(found.token_ids[:start]) for start in starts]

@@ -129,7 +129,7 @@ def test_it_never_drafts_if_even_perfect_drafts_cannot_pay(tmp_path):
 
 
 def test_a_live_run_whose_drafter_cannot_pay_is_plain_decoding():
-    policy, target = Adaptive(CONFIG, costs(draft=200.0), False), Scripted.of([3, 4, 5, 6])
+    policy, target = Adaptive(CONFIG, costs(draft=80.0), False), Scripted.of([3, 4, 5, 6])
     [found] = run(Weights(target), Plan(vocab_size=VOCAB, policy=policy), [request([0], 4)])
     assert (policy.max_depth, found.token_ids) == (0, [3, 4, 5, 6])
 

@@ -16,6 +16,9 @@ from meridian_jax.scheduler.costs import CostModel
 
 _MOST_US = 1e12  # keeps sums well inside float32
 
+# Holding a drafter slows every cycle a little, so perfect drafts must save a tenth of the time.
+_WORTH_HOLDING = 0.9
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Costs:
@@ -72,7 +75,7 @@ class Costs:
         """
         times = self._times()[..., : most + 1]
         draft, verify = (times / np.arange(1, times.shape[-1] + 1)).swapaxes(0, 1)
-        pays = (draft + verify).argmin(axis=1) > 0
+        pays = (draft + verify).min(axis=1) < _WORTH_HOLDING * (draft + verify)[:, 0]
         return int((pays * verify.argmin(axis=1)).max())
 
     def fit(self) -> CostModel:
