@@ -1,19 +1,15 @@
-"""Prompts, and the files that hold them."""
+"""What a prompt is."""
 
 import dataclasses
-import json
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from meridian_jax.errors import InputError, check_choice, check_int, naming
+from meridian_jax.errors import InputError, misspelt
+from meridian_jax.limits import MAX_PROMPT_CHARACTERS
 
 Content: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
-
-_CONTENT_KEYS = ("turns", "prompt", "question", "messages")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,65 +41,33 @@ class Prompt:
                 content = tuple(map(int, content))
             else:
                 content = tuple(map(_checked_message, content))
+        texts = (
+            [content]
+            if isinstance(content, str)
+            else [m["content"] for m in content if isinstance(m, Mapping)]
+        )
+        if sum(map(len, texts)) > MAX_PROMPT_CHARACTERS:
+            raise InputError(
+                f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters"
+            )
         if not isinstance(self.id, str | None):
             raise InputError(f"a prompt's id must be text, not {self.id!r}")
         object.__setattr__(self, "content", content)
 
 
-def read_prompts(path: str | os.PathLike[str]) -> list[Prompt]:
-    """Reads JSON Lines (`.jsonl`) or one prompt a line (`.txt`). Blank lines are skipped.
-
-    A prompt's id is its record's `id`, or else the file's stem and its row from 0: `gsm8k:3`.
-    """
-    path = Path(path)
-    with naming(path):
-        text = path.read_text(encoding="utf-8-sig")
-        check_choice("kind of prompt file", path.suffix.lower(), (".jsonl", ".txt"))
-    prompts: list[Prompt] = []
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line.strip():
-            with naming(source := f"{path}, line {number}"):
-                record = _parse(line) if path.suffix.lower() == ".jsonl" else {"prompt": line}
-                prompts.append(_from_record(record, path.stem, len(prompts), source))
-    if not prompts:
-        raise InputError(f"{path} holds no prompt")
-    return prompts
-
-
-def starter_prompts(rows: int | None = None) -> list[Prompt]:
-    """The built-in prompts in three domains, or the first `rows` of each."""
-    if rows is not None:
-        check_int("rows", rows, 1)
-    paths = sorted((Path(__file__).parent / "starter_prompts").glob("*.txt"))
-    return [prompt for path in paths for prompt in read_prompts(path)[:rows]]
-
-
-def _parse(line: str) -> object:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise InputError(f"not JSON at column {error.colno}: {error.msg}") from error
-
-
-def _from_record(record: object, stem: str, row: int, source: str) -> Prompt:
-    keys = [key for key in _CONTENT_KEYS if isinstance(record, dict) and key in record]
-    if not isinstance(record, dict) or len(keys) != 1:
-        raise InputError(f"expected an object with exactly one of {', '.join(_CONTENT_KEYS)}")
-    content = record[keys[0]]
-    if keys == ["turns"]:  # Later turns answer a response that does not exist yet.
-        if not (isinstance(content, list) and content and isinstance(content[0], str)):
-            raise InputError("turns must be a list of texts")
-        content = content[0]
-    name = f"{stem}:{row}" if record.get("id") is None else str(record["id"])
-    return Prompt(content, name, source, domain=stem)
+def as_prompts(prompts: Iterable[Prompt | Content]) -> list[Prompt]:
+    """Each as a `Prompt`. One text or one message is refused, and not taken apart."""
+    if not isinstance(prompts, Iterable) or isinstance(prompts, str | Mapping):
+        raise InputError(f"expected a list of prompts, not {prompts!r:.80}")
+    return [prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts]
 
 
 def _checked_message(message: object) -> Mapping[str, Any]:
-    if not isinstance(message, Mapping) or not all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    ):
+    fields = message if isinstance(message, Mapping) else {}
+    if wrong := [key for key in ("role", "content") if not isinstance(fields.get(key), str)]:
+        hint = misspelt(wrong, map(str, fields.keys() - wrong))
         raise InputError(
             "a prompt that is a list holds token ids, or messages whose 'role' and 'content' are "
-            f"text, not {message!r:.80}"
+            f"text, not {message!r:.80}{hint}"
         )
-    return message
+    return fields

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import difflib
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeAlias
 
@@ -70,7 +71,9 @@ def from_json(fields: Mapping[str, Any]) -> Provenance:
         raise ValueError(f"kind must be 'measured' or 'synthetic', not {name!r}")
     known = {field.name: field.default for field in dataclasses.fields(kind)}
     if unknown := [name for name in fields if name not in known]:
-        raise ValueError(f"unknown key {unknown[0]!r}; use {', '.join(known)}")
+        near = difflib.get_close_matches(unknown[0], known, n=1)
+        hint = f"did you mean {near[0]!r}?" if near else f"use {', '.join(known)}"
+        raise ValueError(f"unknown key {unknown[0]!r}; {hint}")
     if missing := [k for k, v in known.items() if v is dataclasses.MISSING and k not in fields]:
         raise ValueError(f"it lacks {', '.join(missing)}")
     if isinstance(date := fields.get("recorded_on"), str):

@@ -1,6 +1,9 @@
 """Text for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+ProgressBar: TypeAlias = Callable[[Sequence[Any]], Iterable[Any]]  # wraps work, as `tqdm` does
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

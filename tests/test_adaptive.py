@@ -29,7 +29,7 @@ from meridian_jax.scheduler import (
     SpeculationConfig,
     save_costs,
 )
-from meridian_jax.scheduler.learning import Calibration, Tally
+from meridian_jax.scheduler.learning import Regression, Tally
 from tests import simulated
 from tests.toys import (
     COSTS,
@@ -193,13 +193,13 @@ def test_calibration_finds_a_planted_line():
     def add(calibration, cycle):
         return calibration.add(cycle[0], jnp.ones((32, 1), bool), cycle[1], 200), None
 
-    found, _ = jax.lax.scan(add, Calibration.trusting(32), (confidence, stood))
+    found, _ = jax.lax.scan(add, Regression.trusting(32), (confidence, stood))
     np.testing.assert_allclose(found.line.mean(axis=0), [-1, 0.5], atol=0.08)
 
 
 def test_a_drafter_without_confidences_has_no_calibrated_chance():
     chance = jax.jit(lambda calibration: calibration.chance(jnp.full((1, K), jnp.nan)))
-    assert np.isnan(chance(Calibration.trusting(1))).all()
+    assert np.isnan(chance(Regression.trusting(1))).all()
 
 
 @pytest.mark.parametrize("copied", [None, np.array([0, 0, 1, 1, 0, 0, 1, 1, 0])])

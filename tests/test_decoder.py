@@ -10,9 +10,9 @@ import pytest
 import safetensors.numpy
 from scipy import special
 
-from meridian_jax import Basis, CostModel, Decoder, InputError, Options, Prompt, SpeculationConfig
+from meridian_jax import Decoder, InputError, Options, Prompt, SpeculationConfig
 from meridian_jax.decoding.job import Job
-from meridian_jax.scheduler import Fixed, Measured
+from meridian_jax.scheduler import Basis, CostModel, Fixed, Measured
 from tests.toys import MADE_UP_ORIGIN, RECORDED, THINKER
 
 QUESTION = RECORDED[0]["prompt"]

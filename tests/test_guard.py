@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from meridian_jax import Guard, GuardStatus, InputError, SpeculationConfig
+from meridian_jax import InputError, SpeculationConfig
 from meridian_jax.decoding import Plan, Weights
-from meridian_jax.scheduler import Router, make_policy
+from meridian_jax.scheduler import Guard, GuardStatus, Router, make_policy
 from tests.toys import END_THINK, THINK, VOCAB, Rigged, Scripted, column, request, run
 
 PLAN = Plan(

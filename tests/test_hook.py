@@ -20,7 +20,7 @@ from meridian_jax.scheduler import (
     hook,
     make_policy,
 )
-from meridian_jax.scheduler.bounds import mode_mass_ceiling, mode_mass_floor
+from meridian_jax.scheduler.bounds import mode_mass_ceiling
 from meridian_jax.scheduler.costs import expected_tokens
 from tests.toys import (
     END_THINK,
@@ -67,7 +67,6 @@ def test_the_bounds_hold_for_random_distributions():
     rng = np.random.default_rng(0)
     p = np.concatenate([rng.dirichlet([alpha] * 20, 300) for alpha in (0.02, 0.3, 5)])
     entropy = stats.entropy(p, axis=1)
-    assert (mode_mass_floor(entropy) <= p.max(axis=1) + 1e-6).all()
     assert (p.max(axis=1) <= mode_mass_ceiling(entropy, 20) + 1e-6).all()
 
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from meridian_jax import Basis, Cycle, GuardStatus, Response
+from meridian_jax.decoding import Cycle, Response
 from meridian_jax.measuring import BenchReport, Ratio
 from meridian_jax.measuring.rounding import flip_gaps
+from meridian_jax.scheduler import Basis, GuardStatus
 from tests.toys import MADE_UP_ORIGIN
 
 

@@ -12,7 +12,8 @@ from meridian_jax.decoding import Decoder, Options
 from meridian_jax.decoding.options import RuleName
 from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName
 from meridian_jax.errors import InputError, check_int, naming
-from meridian_jax.prompts import Prompt, read_prompts
+from meridian_jax.prompt_files import read_prompts
+from meridian_jax.prompts import Prompt
 from meridian_jax.scheduler.config import PolicyName
 from pallas_kernels import Backend
 
@@ -44,7 +45,7 @@ def define(values: flags.FlagValues) -> None:
     device_flags.define(values)
 
     texts("prompt", [], "One text.")
-    texts("prompts", [], "Files, separated by commas: .jsonl, or .txt with one prompt a line.")
+    texts("prompts", [], "Files, separated by commas: .jsonl, .json, .csv or .txt.")
     integer("rows", None, "Take only this many prompts from the start of each file.")
     boolean("chat", Options.chat, "Send text as a user's message, if there is a chat template.")
     boolean("thinking", None, "The template's enable_thinking. By default it decides.")
@@ -60,7 +61,11 @@ def define(values: flags.FlagValues) -> None:
     number("top_p", None, "1 is off. By default, the checkpoint's.")
     integer("batch_size", Options.batch_size, "Responses decoded together.")
 
-    text("config", None, "A TOML file of scheduler settings. Flags override it.")
+    text(
+        "config",
+        None,
+        "A TOML file of scheduler settings, or a packaged one's name. Flags override it.",
+    )
     choice("policy", None, get_args(PolicyName), "How to choose depth. By default, adaptive.")
     text("costs", None, "The cost table for adaptive. By default it is profiled once, and kept.")
     integer(

@@ -1,5 +1,6 @@
 """Chooses the command, parses its flags, and turns bad input into one message and status 2."""
 
+import errno
 import importlib
 import io
 import os
@@ -14,7 +15,16 @@ from meridian_jax.errors import InputError, check_choice
 from meridian_jax.terminal import printable
 from meridian_jax.version import __version__
 
-_COMMANDS = "generate", "bench", "profile", "record", "report", "replay", "train"
+# Described here, so that listing them imports none of them.
+_COMMANDS = {
+    "generate": "Decode prompts, then say how fast it went and what the scheduler did.",
+    "bench": "Time each policy against plain decoding, or time the device.",
+    "profile": "Measure what drafting and verifying cost here, for adaptive and for replay.",
+    "record": "Decode prompts and write each response's acceptance to a trace.",
+    "report": "Compare acceptance in think and in output, and write a prior.",
+    "replay": "Model the speed of policies from a trace and a cost table, with no model.",
+    "train": "Train a DSpark or DFlash drafter on the target's own responses.",
+}
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 
@@ -25,15 +35,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say(f"warning: {message}")
-            return _run(list(sys.argv[1:] if argv is None else argv))
+            status = _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
     except (InputError, flags.Error) as error:
         _say(str(error))
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
+    except OSError as error:  # Files raise InputError, so this is standard output.
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or exit flushes it again.
-        return 141
+        if error.errno == errno.EPIPE:
+            return 141
+        _say(f"{error.filename or 'standard output'}: {error.strerror}")
+        return 2
 
 
 def _run(arguments: list[str]) -> int:
@@ -49,12 +66,19 @@ def _run(arguments: list[str]) -> int:
         print(_usage(command, values))
         return 0
     try:
-        _, *extra = values(arguments)
+        _, *extra = values(_without_marks(values.read_flags_from_files(arguments)))
     except UnicodeDecodeError as error:
         raise InputError(f"--flagfile is not UTF-8 text: {error}") from error
     if extra and not getattr(command, "TAKES_FILES", False):
         raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
     return command.run(values, *extra)
+
+
+def _without_marks(arguments: list[str]) -> list[str]:
+    """absl takes a flagfile's byte-order mark for text, and so a first comment for an argument."""
+    comments = "\ufeff#", "\ufeff//"
+    kept = (one for one in arguments if one != "\ufeff" and not one.startswith(comments))
+    return [one.removeprefix("\ufeff") for one in kept]
 
 
 def _module(command: str) -> ModuleType:
@@ -63,8 +87,11 @@ def _module(command: str) -> ModuleType:
 
 
 def _overview() -> str:
-    lines = (f"  {name:<10}{str(_module(name).__doc__).splitlines()[0]}" for name in _COMMANDS)
-    return "\n".join(["Usage: meridian COMMAND [FLAGS]. COMMAND --help lists its flags.\n", *lines])
+    lines = (f"  {name:<10}{about}" for name, about in _COMMANDS.items())
+    usage = "Usage: meridian COMMAND [FLAGS]. COMMAND --help lists its flags.\n"
+    return "\n".join(
+        [usage, *lines, "\nExample: meridian generate --prompt='Why is ice slippery?'"]
+    )
 
 
 def _usage(command: ModuleType, values: flags.FlagValues) -> str:

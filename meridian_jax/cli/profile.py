@@ -17,7 +17,6 @@ from meridian_jax.errors import InputError, naming
 from meridian_jax.measuring.profiling import CONTEXTS, profile
 from meridian_jax.scheduler import CostTable, load_costs, save_costs
 from meridian_jax.scheduler.cost_file import as_plain
-from meridian_jax.terminal import aligned
 
 _SHARED = {"target", "drafter", "dtype", "mesh", "temperature", "top_k", "top_p", "batch_size"}
 _SHARED |= {"config", "depth", "rule", "strict", "backend", "json"}
@@ -55,18 +54,7 @@ def run(values: flags.FlagValues) -> int:
 
 
 def _text(table: CostTable) -> str:
-    rows = [("batch", "context", "depth", "draft ms", "verify ms", "x depth 0")]
-    for costs in table.batches:
-        for context, *times in zip(costs.contexts, costs.draft_us, costs.verify_us, strict=True):
-            plain = times[0][0] + times[1][0]
-            for depth, draft, verify in zip(costs.depths, *times, strict=True):
-                cells = (
-                    f"{draft / 1e3:.4g}",
-                    f"{verify / 1e3:.4g}",
-                    f"{(draft + verify) / plain:.2f}",
-                )
-                rows.append((str(costs.batch_size), str(context), str(depth), *cells))
     first = table.batches[0]
     fitted = {name: round(us, 1) for name, us in dataclasses.asdict(first.fit()).items()}
     about = f"\nFor a config, the lines that fit a batch of {first.batch_size}:\n"
-    return "\n".join([*aligned(rows), about, tomli_w.dumps({"speculation": {"cost": fitted}})])
+    return "\n".join([str(table), about, tomli_w.dumps({"speculation": {"cost": fitted}})])

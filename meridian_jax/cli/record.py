@@ -16,7 +16,7 @@ from meridian_jax.cli.costs import with_costs
 from meridian_jax.decoding import Options
 from meridian_jax.errors import InputError
 from meridian_jax.measuring import record
-from meridian_jax.prompts import starter_prompts
+from meridian_jax.prompt_files import starter_prompts
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -45,9 +45,8 @@ def run(values: flags.FlagValues) -> int:
     """1 means that a response failed."""
     if not values.out:
         raise InputError("name the trace to write: --out=TRACE.jsonl")
-    if not (shard := re.fullmatch(r"(\d{1,9})/(\d{1,9})", values.shard)) or int(shard[1]) >= int(
-        shard[2]
-    ):
+    shard = re.fullmatch(r"(\d{1,9})/(\d{1,9})", values.shard)
+    if not shard or int(shard[1]) >= int(shard[2]):
         raise InputError(f"--shard must be I/N with I from 0 to N - 1, not {values.shard!r}")
     options = decoding_flags.options(values)
     given = values.prompt or values.prompts

@@ -13,8 +13,6 @@ from absl import flags
 
 from meridian_jax.errors import InputError, naming
 from meridian_jax.files import write_whole
-from meridian_jax.measuring.plots import to_svg
-from meridian_jax.measuring.replay_report import compare
 from meridian_jax.measuring.replaying import Replay
 from meridian_jax.scheduler import Measured, Policy, SpeculationConfig, load_config, make_policy
 
@@ -48,9 +46,9 @@ def run(values: flags.FlagValues, *traces: str) -> int:
         named.policy: make_policy(named, deterministic=replay.deterministic, costs=replay.costs)
         for named in (dataclasses.replace(config, policy=p) for p in ("guarded", "adaptive"))
     }
-    found = compare(replay, policies | {name: _own_policy(name) for name in values.policy})
+    found = replay.compare(policies | {name: _own_policy(name) for name in values.policy})
     if values.plot_out:
-        write_whole(values.plot_out, to_svg(found.plot()))
+        write_whole(values.plot_out, found.plot().to_svg())
     print(json.dumps(found.to_json()) if values.json else found)
     return 0
 

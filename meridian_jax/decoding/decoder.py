@@ -1,16 +1,17 @@
 """The front door: load a target and a drafter once, then decode with any settings."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from meridian_jax.decoding.compiling import cache_programs_on_disk
-from meridian_jax.decoding.drafter_source import Source
 from meridian_jax.decoding.job import Job
 from meridian_jax.decoding.options import Options
 from meridian_jax.decoding.pair import DEFAULT_TARGET, DTypeName, ModelPair
 from meridian_jax.decoding.response import Response
 from meridian_jax.drafters import Drafter
 from meridian_jax.errors import InputError
+from meridian_jax.files import PathLike
 from meridian_jax.mesh import MeshLike
 from meridian_jax.prompts import Content, Prompt
 
@@ -60,14 +61,20 @@ class Decoder:
 
     def __init__(
         self,
-        target: Source = DEFAULT_TARGET,
-        drafter: Source | Drafter | None = "auto",
+        target: PathLike = DEFAULT_TARGET,
+        drafter: PathLike | Drafter | None = "auto",
         *,
         dtype: DTypeName = "bfloat16",
         mesh: MeshLike | None = None,
     ) -> None:
         cache_programs_on_disk()
         self.models = ModelPair(target, drafter, dtype, mesh)
+
+    def with_drafter(self, drafter: PathLike | Drafter | None) -> Self:
+        """Another decoder. It shares this one's target, if that has been loaded."""
+        other = copy.copy(self)
+        other.models = self.models.with_drafter(drafter)
+        return other
 
     def generate(self, prompt: Prompt | Content, **options: Any) -> Response:
         """Decodes one response, with the whole loop on the device."""

@@ -3,18 +3,19 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import jax
 
+from meridian_jax import memory
 from meridian_jax.drafters import Drafter, HybridDrafter, ModelDrafter, NgramDrafter
 from meridian_jax.drafters.deepspec import DeepSpecCheckpoint
 from meridian_jax.drafters.deepspec_config import is_deepspec
 from meridian_jax.errors import InputError, naming
-from meridian_jax.models import Checkpoint, LanguageModel
+from meridian_jax.files import PathLike
+from meridian_jax.models import Checkpoint, LanguageModel, ModelConfig
 from meridian_jax.models.files import CONFIG, Files
-
-Source: TypeAlias = str | os.PathLike[str]
+from meridian_jax.models.transformer import tensor_shapes
 
 _LOOKUP_FIRST, _INT8 = "ngram+", ":int8"
 
@@ -42,13 +43,20 @@ class DraftModel:
         """As the drafter's will be."""
         return getattr(self.checkpoint.config, "block_size", None)
 
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The numbers in its weights, and in its cache for each token."""
+        if isinstance(config := self.checkpoint.config, ModelConfig):
+            return memory.count(tensor_shapes(config)), config.cache_width
+        return memory.count(config.tensor_shapes()), config.layers.cache_width
+
     def around(self, model: LanguageModel) -> Drafter:
         """The drafter, given a language model's weights."""
         drafter = ModelDrafter(model, self.checkpoint.name + _INT8 * self.int8)
         return HybridDrafter(drafter) if self.lookup_first else drafter
 
 
-def open_drafter(drafter: Source | Drafter | None) -> DraftModel | Drafter | None:
+def open_drafter(drafter: PathLike | Drafter | None) -> DraftModel | Drafter | None:
     """Checks a drafter, or opens the one that is named. It reads no weights."""
     if drafter is None or drafter == "none":
         return None
@@ -68,7 +76,7 @@ def open_drafter(drafter: Source | Drafter | None) -> DraftModel | Drafter | Non
     return drafter
 
 
-def _open_model(source: Source) -> DraftModel:
+def _open_model(source: PathLike) -> DraftModel:
     forms = False, False
     if isinstance(source, str) and not Path(source).expanduser().is_dir():  # Whatever it is called.
         forms = source.startswith(_LOOKUP_FIRST), source.endswith(_INT8)

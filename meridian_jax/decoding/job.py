@@ -1,24 +1,22 @@
 """One run of prompts: everything is checked when it is made, before any weights load."""
 
 import collections
-import hashlib
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 
 from meridian_jax import provenance as origin
 from meridian_jax.decoding.backend import choose_backend
 from meridian_jax.decoding.driver import drive
-from meridian_jax.decoding.keys import request_key
 from meridian_jax.decoding.options import Marker, Options
 from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.decoding.programs import Programs, capacity_for
+from meridian_jax.decoding.requests import checked_ids, make_requests
 from meridian_jax.decoding.response import Response
 from meridian_jax.decoding.slots import Request
 from meridian_jax.decoding.state import Finish, Plan
 from meridian_jax.decoding.transcript import Transcript
-from meridian_jax.errors import InputError, check_int, naming
-from meridian_jax.models.tokenizer import Encoded
-from meridian_jax.prompts import Content, Prompt
+from meridian_jax.errors import InputError, naming
+from meridian_jax.prompts import Content, Prompt, as_prompts
 from meridian_jax.scheduler import (
     Adaptive,
     Costs,
@@ -57,12 +55,12 @@ class Job:
         self._pair, self._options = pair, options
         self._sampling = options.sampling(pair.sampling)
         self._config = options.speculation(pair.default_config(options.policy))
-        if not isinstance(prompts, Iterable) or isinstance(prompts, str | Mapping):
-            raise InputError(f"expected a list of prompts, not {prompts!r:.80}")
-        self.prompts = self._requests([p if isinstance(p, Prompt) else Prompt(p) for p in prompts])
+        self.prompts = make_requests(pair, as_prompts(prompts), options)
         self.requests = list(self.prompts)
         self.plan = self._plan(dense)
         self._compile_seconds = 0.0
+        if self.requests:
+            pair.check_memory(*self._shape(self.requests), drafting=self.plan.policy.max_depth > 0)
         self._provenance = {
             opening: pair.provenance(
                 self._sampling, options.rule, thinking=self.plan.router.can_think(opening)
@@ -90,16 +88,16 @@ class Job:
         requests = self.requests if requests is None else requests
         if not requests:
             return
-        options, stop = self._options, self._options.stop_strings
+        stop, (batch, capacity) = self._options.stop_strings, self._shape(requests)
         programs = Programs(
             self._pair.weights(drafting=self.plan.policy.max_depth > 0),
             self.plan,
             self._sampling.sampler(),
-            batch=options.rows_for(len(requests)),
-            capacity=capacity_for(max(request.limit for request in requests)),
+            batch=batch,
+            capacity=capacity,
             streaming=streaming or bool(stop),  # Only the host can read text.
         )
-        decode = self._pair.tokenizer.decode
+        decode = self._pair.tokenizer.decode_short
         for grown in drive(programs, (Transcript(request, decode, stop) for request in requests)):
             self._compile_seconds = programs.compile_seconds
             yield grown
@@ -139,6 +137,7 @@ class Job:
             logprobs=transcript.logprobs if self._options.logprobs else None,
             entropies=transcript.entropies,
             supports=transcript.supports,
+            token_texts=transcript.token_texts,
             token_phases=transcript.token_phases,
             cycles=transcript.cycles,
             prompt_ids=list(request.prompt),
@@ -170,6 +169,10 @@ class Job:
             "mesh": self._pair.mesh and list(self._pair.mesh.shape.values()),
             "date": options.date.isoformat(),
         }
+
+    def _shape(self, requests: Collection[Request]) -> tuple[int, int]:
+        """The batch and the capacity that decode them."""
+        return self._options.rows_for(len(requests)), capacity_for(max(r.limit for r in requests))
 
     def _plan(self, dense: bool) -> Plan:
         pair, options, config = self._pair, self._options, self._config
@@ -227,51 +230,4 @@ class Job:
         ids = self._pair.tokenizer.encode(marker) if isinstance(marker, str) else marker
         if not isinstance(ids, list | tuple) or not ids:
             raise InputError(f"a marker is some text or a list of token ids, not {marker!r}")
-        return self._checked_ids(ids)
-
-    def _requests(self, prompts: list[Prompt]) -> dict[Request, Prompt]:
-        options, context = self._options, self._pair.checkpoint.config.context_length
-        requests, seen = {}, collections.Counter[str]()
-        for index, prompt in enumerate(prompts):
-            with naming(
-                prompt.source or f"prompt {index if prompt.id is None else repr(prompt.id)}"
-            ):
-                ids, opening = self._encode(prompt.content)
-                if len(self._checked_ids(ids)) >= context:
-                    raise InputError(
-                        f"its {len(ids)} tokens leave no room in a context of {context}"
-                    )
-                name = prompt.id or hashlib.sha256(repr(ids).encode()).hexdigest()[:12]
-                if seen[name] and prompt.id:
-                    raise InputError(
-                        f"an earlier prompt has the id {name!r}, which keys its random stream"
-                    )
-            seen[name] += 1
-            name += f"#{seen[name]}" if seen[name] > 1 else ""
-            limit = min(len(ids) + options.max_new_tokens, context)
-            for sample in range(options.samples):
-                key = request_key(options.seed, name, sample)
-                request = Request(
-                    id=name, sample=sample, prompt=ids, opening=opening, limit=limit, key=key
-                )
-                requests[request] = prompt
-        return requests
-
-    def _encode(self, content: Content) -> Encoded:
-        tokenizer, options = self._pair.tokenizer, self._options
-        if isinstance(content, str) and options.chat and tokenizer.has_chat_template:
-            content = [{"role": "user", "content": content}]
-        if options.thinking is not None and not isinstance(content[0], Mapping):
-            warnings.warn("thinking has no effect without a chat template", stacklevel=2)
-        if isinstance(content, str):
-            return tokenizer.plain_prompt(content)
-        if isinstance(content[0], int):
-            return tokenizer.ids_prompt(content)  # type: ignore[arg-type]
-        return tokenizer.chat_prompt(content, thinking=options.thinking, date=options.date)  # type: ignore[arg-type]
-
-    def _checked_ids(self, ids: Iterable[int]) -> tuple[int, ...]:
-        if not (ids := tuple(ids)):
-            raise InputError("it has no tokens")
-        for token in ids:
-            check_int("a token id", token, 0, self._pair.checkpoint.config.vocab_size - 1)
-        return tuple(map(int, ids))
+        return checked_ids(self._pair, ids)

@@ -8,15 +8,14 @@ from typing import Any, Literal, Self, TypeAlias, get_args
 
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int
+from meridian_jax.files import PathLike
+from meridian_jax.limits import MAX_BATCH_SIZE, MAX_DEPTH
 from meridian_jax.scheduler import CostTable, Policy, SpeculationConfig, load_config, load_costs
-from meridian_jax.scheduler.config import MAX_DEPTH
 from meridian_jax.scheduler.protocol import check_policy
 from pallas_kernels import Backend
 
 RuleName = Literal["coupled", "rejection", "block"]
 Marker: TypeAlias = str | Sequence[int]
-
-MAX_BATCH_SIZE = 4096
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,9 +59,9 @@ class Options:
     rule: RuleName = "coupled"
     strict: bool = False
     backend: Backend = "auto"
-    config: SpeculationConfig | str | os.PathLike[str] | None = None
+    config: SpeculationConfig | PathLike | None = None
     policy: str | Policy | None = None
-    costs: CostTable | str | os.PathLike[str] | None = None
+    costs: CostTable | PathLike | None = None
     depth: int | None = None
     chat: bool = True
     thinking: bool | None = None

@@ -11,8 +11,8 @@ from typing import Literal, Self, get_args
 import jax
 import jax.numpy as jnp
 
-from meridian_jax import provenance
-from meridian_jax.decoding.drafter_source import DraftModel, Source, open_drafter
+from meridian_jax import memory, provenance
+from meridian_jax.decoding.drafter_source import DraftModel, open_drafter
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.decoding.state import Weights
 from meridian_jax.drafters import Drafter
@@ -20,10 +20,12 @@ from meridian_jax.drafters.deepspec import DeepSpecCheckpoint
 from meridian_jax.drafters.deepspec_config import check_feature_layers
 from meridian_jax.drafters.protocol import block_size, feature_layers
 from meridian_jax.errors import check_choice, naming
-from meridian_jax.mesh import MODEL, MeshLike, make_mesh, replicated
+from meridian_jax.files import PathLike
+from meridian_jax.limits import MAX_DEPTH
+from meridian_jax.mesh import MODEL, MeshLike, make_mesh, replicated, rows_a_group
 from meridian_jax.models import Checkpoint, Tokenizer, Transformer
+from meridian_jax.models.transformer import tensor_shapes
 from meridian_jax.scheduler import SpeculationConfig
-from meridian_jax.scheduler.config import MAX_DEPTH
 from meridian_jax.version import __version__
 
 DTypeName = Literal["bfloat16", "float32"]
@@ -40,8 +42,8 @@ class ModelPair:
 
     def __init__(
         self,
-        target: Source,
-        drafter: Source | Drafter | None,
+        target: PathLike,
+        drafter: PathLike | Drafter | None,
         dtype: DTypeName,
         mesh: MeshLike | None = None,
     ) -> None:
@@ -55,16 +57,11 @@ class ModelPair:
                 self.checkpoint.config.share(self.mesh.shape[MODEL])
         with naming(f"{self.checkpoint.name}: generation_config.json"):
             self.sampling = Sampling.from_hf(self.checkpoint.generation)
-        if drafter == "auto":
-            model = DEFAULT_CPU_DRAFTER if jax.default_backend() == "cpu" else DEFAULT_DRAFTER
-            drafter = model if self.checkpoint.name == DEFAULT_TARGET else "ngram"
         self._trained_thinking: str | None
-        self._take(drafter)
         self.tokenizer = Tokenizer(self.checkpoint)
-        if isinstance(self._draft_files, Checkpoint):
-            Tokenizer(self._draft_files).check_same_as(self.tokenizer)
+        self._take(drafter)
 
-    def with_drafter(self, drafter: Drafter) -> Self:
+    def with_drafter(self, drafter: PathLike | Drafter | None) -> Self:
         """Another pair, which shares this one's target once that is loaded."""
         pair = copy.copy(self)
         vars(pair).pop("_loaded_drafter", None)
@@ -75,6 +72,11 @@ class ModelPair:
     def drafter_name(self) -> str:
         """As `--drafter` spells it, or the name of a drafter of your own."""
         return "none" if self._drafter is None else self._drafter.name
+
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether other processes hold some of its devices."""
+        return self.mesh is not None and self.mesh.is_multi_process
 
     @property
     def has_drafter(self) -> bool:
@@ -139,6 +141,24 @@ class ModelPair:
             "passes": "strict" if strict else "by depth",
         }
 
+    def check_memory(
+        self, batch: int = 0, capacity: int = 0, *, drafting: bool = True, training: int = 0
+    ) -> None:
+        """Raises if the weights, a batch's caches and `training` bytes cannot fit together."""
+        size, drafter = self.dtype.itemsize, self._drafter
+        own = self.checkpoint.config.share(1 if self.mesh is None else self.mesh.shape[MODEL])
+        needs, width = {"its weights": size * memory.count(tensor_shapes(own))}, own.cache_width
+        if drafting and isinstance(drafter, DraftModel):
+            weights, drafter_width = drafter.sizes
+            weight_size = 0 if self._shares_weights else 1 if drafter.int8 else size
+            needs["the drafter's"], width = weights * weight_size, width + drafter_width
+        rows = batch and rows_a_group(self.mesh, batch)[0] + 1  # Prefill has a row of its own.
+        needs[f"a batch of {batch} with room for {capacity} tokens"] = (
+            rows * capacity * width * size
+        )
+        advice = "use a smaller model, batch_size or max_new_tokens, bfloat16, or a mesh"
+        memory.check_fits(self.checkpoint.name, needs | {"training": training}, self.mesh, advice)
+
     def check_weights(self) -> None:
         """Downloads both models' weights, and checks their headers."""
         if isinstance(self._draft_files, DeepSpecCheckpoint):
@@ -149,20 +169,32 @@ class ModelPair:
 
     def weights(self, *, drafting: bool = True) -> Weights:
         """Loads what has not been loaded, after checking the files of both."""
+        self.check_memory(drafting=drafting)
         if not drafting:
             return Weights(self._target)
         self.check_weights()
         return Weights(self._target, self._loaded_drafter)
 
-    def _take(self, drafter: Source | Drafter | None) -> None:
+    def _take(self, drafter: PathLike | Drafter | None) -> None:
+        if drafter == "auto":
+            model = DEFAULT_CPU_DRAFTER if jax.default_backend() == "cpu" else DEFAULT_DRAFTER
+            drafter = model if self.checkpoint.name == DEFAULT_TARGET else "ngram"
         self._drafter = opened = open_drafter(drafter)
         self._draft_files = opened.checkpoint if isinstance(opened, DraftModel) else None
         self._trained_thinking = None
         if isinstance(self._draft_files, DeepSpecCheckpoint):
             self._draft_files.check_fits(self.checkpoint)
             self._trained_thinking = self._draft_files.config.thinking
+        elif self._draft_files is not None:
+            Tokenizer(self._draft_files).check_same_as(self.tokenizer)
         if layers := feature_layers(opened):
             check_feature_layers("feature_layers", layers, self.checkpoint.config.num_layers)
+
+    @property
+    def _shares_weights(self) -> bool:
+        """Whether the target drafts for itself, as it is."""
+        same = self._draft_files == self.checkpoint and self.mesh is None
+        return same and isinstance(self._drafter, DraftModel) and not self._drafter.int8
 
     @functools.cached_property
     def _target(self) -> Transformer:
@@ -176,7 +208,7 @@ class ModelPair:
             files, int8 = drafter.checkpoint, drafter.int8
             if isinstance(files, DeepSpecCheckpoint):
                 drafter = files.load(self.dtype, drafter.name, int8=int8)
-            elif files == self.checkpoint and self.mesh is None and not int8:
+            elif self._shares_weights:
                 drafter = drafter.around(self._target)
             else:
                 drafter = drafter.around(files.load(self.dtype, int8=int8))

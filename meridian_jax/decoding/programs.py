@@ -20,7 +20,7 @@ from pallas_kernels import Sampler
 _LEAST_CAPACITY = 512
 _COMPILE_PRODUCTS = 4e12  # Multiplications that a CPU makes in a few times a step's compile time.
 
-_empty_state = jax.jit(slots.empty_state, static_argnums=(1, 3, 4))
+jitted_empty_state = jax.jit(slots.empty_state, static_argnums=(1, 3, 4))
 _admit = jax.jit(slots.admit, donate_argnums=0)
 
 
@@ -55,7 +55,7 @@ class Programs:
         self._parameters = sum(leaf.size for leaf in jax.tree.leaves(weights.target))
         self.prefill = Prefill(weights, capacity, plan.mesh)
         rows = math.prod(rows_a_group(plan.mesh, batch))
-        self._start = _empty_state.lower(weights, plan, sampler, rows, capacity).compile()
+        self._start = jitted_empty_state.lower(weights, plan, sampler, rows, capacity).compile()
         state = self._start.out_info
         row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), state.rows)
         self._admit = _admit.lower(state, np.int32(0), row, self.prefill.shapes).compile()

@@ -5,10 +5,13 @@ import dataclasses
 import itertools
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from meridian_jax import provenance as origin
 from meridian_jax.scheduler import Basis, GuardStatus
+
+if TYPE_CHECKING:  # Decoding does not wait for Matplotlib.
+    from meridian_jax.figures import Figure
 
 FORMAT_VERSION = 1
 
@@ -63,6 +66,7 @@ class Response:
       logprobs: on request, the target's for each token, before temperature and filters.
       entropies: in nats, of the distribution that each token was drawn from, after them.
       supports: how many tokens survived each of those distributions' filters.
+      token_texts: each token's text. One that ends inside a character leaves it to the next.
       token_phases: `think` or `output` for each token.
       cycles: every pass after the first token.
       prompt_ids: the prompt as the model read it.
@@ -81,6 +85,7 @@ class Response:
     logprobs: list[float] | None = dataclasses.field(repr=False)
     entropies: list[float] = dataclasses.field(default_factory=list, repr=False, compare=False)
     supports: list[int] = dataclasses.field(default_factory=list, repr=False, compare=False)
+    token_texts: list[str] = dataclasses.field(default_factory=list, repr=False)
     token_phases: list[str] = dataclasses.field(repr=False)
     cycles: list[Cycle] = dataclasses.field(repr=False)
     prompt_ids: list[int] = dataclasses.field(repr=False)
@@ -130,8 +135,21 @@ class Response:
             "drafter_faults": sum(cycle.drafter_fault for cycle in self.cycles),
         }
 
+    @property
+    def token_sources(self) -> list[str]:
+        """For each token: `drafted`, `corrected` in place of a draft, or the target's `own`."""
+        sources = ["own"]
+        for cycle in self.cycles:
+            last = "corrected" if cycle.proposed > cycle.accepted else "own"
+            sources += ["drafted"] * cycle.accepted + [last] * (cycle.committed - cycle.accepted)
+        return sources[: len(self.token_ids)]
+
     def summary(self) -> str:
         """Speed, accepted length and what the scheduler did, for people."""
+        return "\n".join(f"{name:<16} {line}" for name, line in self.summary_lines().items())
+
+    def summary_lines(self) -> dict[str, str]:
+        """The same, by subject."""
         rate = self.decode_tokens_per_second
         lines = {
             "tokens": f"{len(self.token_ids)}, ended by {self.error or self.finish_reason}",
@@ -142,7 +160,18 @@ class Response:
             lines |= {"accepted length": self._acceptance(), "scheduler": self._scheduling()}
         if self.logprobs:
             lines["logprobs"] = " ".join(f"{logprob:.3f}" for logprob in self.logprobs)
-        return "\n".join(f"{name:<16} {line}" for name, line in lines.items())
+        return lines
+
+    def plot(self) -> "Figure":
+        """Phase, depth, accepted drafts, pauses and the bypass along the response."""
+        from meridian_jax.decoding import response_view
+
+        return response_view.plot(self)
+
+    def _repr_html_(self) -> str:
+        from meridian_jax.decoding import response_view
+
+        return response_view.to_html(self)
 
     def to_json(self) -> dict[str, Any]:
         """Plain values, as `meridian generate --json` prints them."""

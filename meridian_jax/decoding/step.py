@@ -75,8 +75,8 @@ def _commit(
     return after, Info(
         phase=rows.router.phase,
         depth=drafts.wanted,
-        basis=decision.basis,
-        guard=decision.guard,
+        basis=jnp.asarray(decision.basis),
+        guard=jnp.asarray(decision.guard),
         drafter_fault=drafts.fault,
         offered=drafts.lengths,
         drafts=drafts.block[:, 1:],

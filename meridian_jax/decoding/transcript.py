@@ -1,11 +1,12 @@
 """One response on the host as it grows: its tokens, its cycles and its text."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from meridian_jax.decoding.response import Cycle
 from meridian_jax.decoding.slots import Request
+from meridian_jax.decoding.spelling import Decode, Spelling
 from meridian_jax.decoding.state import Finish
 from meridian_jax.scheduler import Basis, GuardStatus, Phase
 
@@ -19,10 +20,9 @@ class Transcript:
       stop: the stop strings.
     """
 
-    def __init__(
-        self, request: Request, decode: Callable[[Sequence[int]], str], stop: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, request: Request, decode: Decode, stop: Sequence[str] = ()) -> None:
         self.request, self._decode, self._stop = request, decode, stop
+        self._spelling = Spelling(decode)
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.entropies: list[float] = []
@@ -46,21 +46,23 @@ class Transcript:
     @property
     def text(self) -> str:
         """The text without its stop token or stop string. Later steps only add to it."""
-        ends_in_stop_token = self.finish == Finish.STOP and not self.met_stop_string
-        text = self._decode(self.token_ids[:-1] if ends_in_stop_token else self.token_ids)
+        text = self._spelling.text
         if self.finished:
             return text[: min((text.find(s) for s in self._stop if s in text), default=None)]
-        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # The first bytes of a character.
         begun = (n for stop in self._stop for n in range(len(stop)) if text.endswith(stop[:n]))
         return text[: len(text) - max(begun, default=0)]
+
+    @property
+    def token_texts(self) -> list[str]:
+        """Each token's, a stop token's too."""
+        return self._spelling.pieces
 
     def record(self, info: Any, seconds: float) -> None:
         """Takes in one step's Info for this row, as Python values."""
         if self.finished:
             return
-        self.finish, count = Finish(info.finish), info.committed
-        if (through_stop := self._through_stop_string(info.tokens[:count])) is not None:
-            self.finish, self.met_stop_string, count = Finish.STOP, True, through_stop
+        self.finish = Finish(info.finish)
+        count = self._spell(info.tokens[: info.committed])
         phases = [Phase(phase).name.lower() for phase in info.phases[:count]]
         self.token_ids += info.tokens[:count]
         self.logprobs += info.logprobs[:count]
@@ -89,14 +91,17 @@ class Transcript:
             )
             self.cycles.append(cycle)
 
-    def _through_stop_string(self, tokens: list[int]) -> int | None:
-        """How many of `tokens` it takes to complete a stop string, if they do."""
-
-        def stops(count: int) -> bool:
-            text = self._decode(self.token_ids + tokens[:count])
-            return any(stop in text for stop in self._stop)
-
-        most = len(tokens) - (self.finish == Finish.STOP)  # A stop token is not text.
-        if not self._stop or not stops(most):
-            return None
-        return next(count for count in range(1, most + 1) if stops(count))
+    def _spell(self, tokens: list[int]) -> int:
+        """Returns how many of `tokens` stay: all, or those through a stop string."""
+        spelling, worded = self._spelling, len(tokens) - (self.finish == Finish.STOP)
+        for count, token in enumerate(tokens[:worded], start=1):
+            unread = max(len(spelling.text) - max(map(len, self._stop), default=0), 0)
+            spelling.add(token)
+            if any(stop in spelling.text[unread:] + spelling.held_text for stop in self._stop):
+                self.finish, self.met_stop_string, tokens = Finish.STOP, True, tokens[:count]
+                break
+        if self.finished:
+            spelling.flush()
+        if self.finish == Finish.STOP and not self.met_stop_string:  # A stop token is not text.
+            spelling.pieces.append(self._decode((tokens[-1],)))
+        return len(tokens)

@@ -4,12 +4,12 @@ import dataclasses
 from typing import Any, Literal, Self, get_args
 
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int, check_number
+from meridian_jax.limits import MAX_DEPTH
 from meridian_jax.models.config import Json, ModelConfig
 from meridian_jax.models.transformer import tensor_shapes
 
 FORMAT_VERSION = 1  # of the `meridian` key, which DeepSpec ignores
 DSPARK, EAGLE3 = "Qwen3DSparkModel", "Qwen3Eagle3Model"
-MAX_BLOCK = 32
 
 ThinkingMode = Literal["on", "off", "mixed"]
 
@@ -54,7 +54,7 @@ class DeepSpecConfig:
         check_int("num_target_layers", self.target_layers, 1)
         check_feature_layers("target_layer_ids", self.feature_layers, self.target_layers)
         if self.block_size is not None:
-            check_int("block_size", self.block_size, 1, MAX_BLOCK)
+            check_int("block_size", self.block_size, 1, MAX_DEPTH)
         check_int("mask_token_id", self.mask_token_id, 0, self.layers.vocab_size - 1)
         check_int("markov_rank", self.markov_rank, 0)
         check_bool("enable_confidence_head", self.confidence_head)
@@ -159,7 +159,7 @@ def check_feature_layers(name: str, layers: object, target_layers: int) -> None:
 def _block_fields(raw: Json) -> dict[str, Any]:
     if raw.get("markov_rank") and (kind := raw.get("markov_head_type")) != "vanilla":
         raise InputError(f"markov_head_type = {kind!r} is not implemented; 'vanilla' is")
-    check_int("block_size", raw.get("block_size"), 1, MAX_BLOCK)
+    check_int("block_size", raw.get("block_size"), 1, MAX_DEPTH)
     confident = raw.get("enable_confidence_head")
     return {
         **{key: raw.get(key) for key in ("block_size", "mask_token_id", "markov_rank")},

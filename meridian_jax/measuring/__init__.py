@@ -1,7 +1,7 @@
 """Measurements of decoding: its speed, and its acceptance by phase."""
 
-from meridian_jax.measuring.bench import bench
 from meridian_jax.measuring.bench_report import BenchReport
+from meridian_jax.measuring.benching import bench
 from meridian_jax.measuring.claim import MeasuredClaim
 from meridian_jax.measuring.device_bench import bench_kernels, bench_steps
 from meridian_jax.measuring.kept_costs import kept_profile

@@ -9,16 +9,16 @@ from typing import Any, TypeAlias
 from meridian_jax import provenance
 from meridian_jax.decoding import Response
 from meridian_jax.decoding.response import tokens_per_second
+from meridian_jax.display import Tabulated
 from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.rounding import Rounding
 from meridian_jax.scheduler import GuardStatus
-from meridian_jax.terminal import aligned
 
 FORMAT_VERSION = 1
 PLAIN = "plain"
 
-Batch: TypeAlias = Sequence[Response]
-Trial: TypeAlias = Mapping[str, Batch]  # one batch of prompts, decoded once in each mode
+Responses: TypeAlias = Sequence[Response]
+Trial: TypeAlias = Mapping[str, Responses]  # one batch of prompts, decoded once in each mode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +46,8 @@ class ModeResult:
     same_text: float
 
 
-@dataclasses.dataclass(frozen=True)
-class BenchReport:
+@dataclasses.dataclass(frozen=True, repr=False)
+class BenchReport(Tabulated):
     """Every response that a bench decoded, by batch and then by repeat."""
 
     trials: Sequence[Sequence[Trial]]
@@ -72,11 +72,13 @@ class BenchReport:
             "rounding": self.rounding and dataclasses.asdict(self.rounding),
         }
 
-    def __str__(self) -> str:
+    def _rows(self) -> list[tuple[str, ...]]:
         header = "mode", "tokens/s", "x plain [95%]", "by prompt", "after bypass", "accepted"
         rows: list[tuple[str, ...]] = [(*header, "prefill s", "compile s", "same text")]
-        rows += [(name, *_cells(result)) for name, result in self.modes.items()]
-        lines = aligned(rows)
+        return rows + [(name, *_cells(result)) for name, result in self.modes.items()]
+
+    def _notes(self) -> list[str]:
+        lines = []
         if found := self.rounding:
             lines.append(
                 f"A pass of {found.width} tokens and a pass of one pick different tokens at "
@@ -85,7 +87,7 @@ class BenchReport:
             )
         run = provenance.as_json(self.trials[0][0][PLAIN][0].provenance)
         template = "{kind} on {device}, {recorded_on}: {target_model} drafted by {draft_checkpoint}"
-        return "\n".join([*lines, template.format_map(run)])
+        return [*lines, template.format_map(run)]
 
     def _result(self, name: str) -> ModeResult:
         trials = list(itertools.chain(*self.trials))
@@ -105,7 +107,7 @@ class BenchReport:
         )
 
     def _ratios(
-        self, name: str, ratio: Callable[[Batch, Batch], float | None]
+        self, name: str, ratio: Callable[[Responses, Responses], float | None]
     ) -> dict[str, list[float]]:
         return {
             repeats[0][PLAIN][0].id: [r for t in repeats if (r := ratio(t[name], t[PLAIN]))]
@@ -113,18 +115,18 @@ class BenchReport:
         }
 
 
-def _speed(batch: Batch) -> float | None:
+def _speed(batch: Responses) -> float | None:
     """The batch's tokens a second. Its rows start together, so the longest lasts throughout."""
     seconds = max(sum(cycle.seconds for cycle in response.cycles) for response in batch)
     tokens = sum(cycle.committed for response in batch for cycle in response.cycles)
     return tokens / seconds if tokens else None
 
 
-def _speedup(ours: Batch, plain: Batch) -> float | None:
+def _speedup(ours: Responses, plain: Responses) -> float | None:
     return _divide(_speed(ours), _speed(plain))
 
 
-def _speedup_after_bypass(ours: Batch, plain: Batch) -> float | None:
+def _speedup_after_bypass(ours: Responses, plain: Responses) -> float | None:
     """Compares the bypassed cycles with plain decoding's cycles at the same positions."""
     bypassed, matched = [], []
     for response, reference in zip(ours, plain, strict=True):

@@ -1,35 +1,27 @@
 """Reading JSON Lines made from DeepSpec's evaluator, which say nothing of where they came from."""
 
-import json
-import os
-import tomllib
 from pathlib import Path
 
-from meridian_jax.errors import InputError, check_bool, check_choice, check_int, naming
+from meridian_jax.errors import InputError, check_bool, check_choice, check_int, misspelt, naming
+from meridian_jax.files import Json, PathLike, read_json, reading_toml
 from meridian_jax.measuring import trace_format
 from meridian_jax.measuring.trace import Header, Record, cycle_phases
 from meridian_jax.measuring.trace_file import Line, Trace, read_lines
 
 
-def read_provenance(path: str | os.PathLike[str]) -> Header:
+def read_provenance(path: PathLike) -> Header:
     """Reads TOML or JSON with the fields of a provenance, `thinking_mode`, and perhaps `depth`."""
     with naming(path):
-        text, suffix = Path(path).read_text(encoding="utf-8-sig"), Path(path).suffix.lower()
-        check_choice("kind of provenance file", suffix, (".toml", ".json"))
-        fields = tomllib.loads(text) if suffix == ".toml" else json.loads(text)
-        if not isinstance(fields, dict):
-            raise InputError(f"expected an object, not {fields!r:.80}")
-        version = fields.pop("format_version", trace_format.FORMAT_VERSION)
-        measured = fields.setdefault("kind", "measured") == "measured"
-        names = ["depth"] if measured else ["depth", "thinking_mode"]
-        settings = {name: fields.pop(name) for name in names if name in fields}
-        check_bool("thinking_mode", settings.get("thinking_mode", True))
-        return trace_format.header_from_json(
-            {"format_version": version, "provenance": fields, "settings": settings}
-        )
+        check_choice("kind of provenance file", Path(path).suffix.lower(), (".toml", ".json"))
+    if Path(path).suffix.lower() == ".toml":
+        with reading_toml(path, trace_format.FORMAT_VERSION) as fields:
+            return _header(fields)
+    fields = read_json(path)
+    with naming(path):
+        return _header(fields)
 
 
-def read_deepspec(path: str | os.PathLike[str], header: Header) -> Trace:
+def read_deepspec(path: PathLike, header: Header) -> Trace:
     """Each line has `num_input_tokens`, the three length lists and `think_end_index`.
 
     That is the index of `</think>` in the evaluator's `output_ids`, prompt included, or -1. The
@@ -39,12 +31,23 @@ def read_deepspec(path: str | os.PathLike[str], header: Header) -> Trace:
     return Trace(header, (_record(line, Path(path).stem, thinking) for line in read_lines(path)))
 
 
+def _header(fields: Json) -> Header:
+    version = fields.pop("format_version", trace_format.FORMAT_VERSION)
+    measured = fields.setdefault("kind", "measured") == "measured"
+    names = ["depth"] if measured else ["depth", "thinking_mode"]
+    settings = {name: fields.pop(name) for name in names if name in fields}
+    check_bool("thinking_mode", settings.get("thinking_mode", True))
+    return trace_format.header_from_json(
+        {"format_version": version, "provenance": fields, "settings": settings}
+    )
+
+
 def _record(line: Line, domain: str, thinking: bool) -> Record:
     fields = line.fields
     with naming(line.where):
         lengths = trace_format.cycle_lengths(fields)
         if missing := [key for key in ("num_input_tokens", "think_end_index") if key not in fields]:
-            raise InputError(f"it lacks {' and '.join(missing)}")
+            raise InputError(f"it lacks {' and '.join(missing)}{misspelt(missing, fields)}")
         committed, prompt = lengths["committed"], fields["num_input_tokens"]
         check_int("num_input_tokens", prompt, 1)
         span = _think_span(fields["think_end_index"], prompt, 1 + int(committed.sum()), thinking)

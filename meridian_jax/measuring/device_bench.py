@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -12,17 +12,20 @@ import numpy as np
 from jax import Array
 
 import pallas_kernels
-from meridian_jax import provenance
+from meridian_jax import memory, provenance
 from meridian_jax.decoding import Plan, Sampling, Weights
 from meridian_jax.decoding.backend import choose_backend
 from meridian_jax.drafters import Block, Context, Proposal
 from meridian_jax.errors import InputError, check_int, naming
+from meridian_jax.limits import MAX_BATCH_SIZE
 from meridian_jax.measuring.device_report import DeviceReport, Timing
 from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.timing import HeldStep, take_turns
 from meridian_jax.mesh import DATA, MODEL, MeshLike, make_mesh
 from meridian_jax.models import ModelConfig, loading
+from meridian_jax.models.transformer import tensor_shapes
 from meridian_jax.scheduler import Fixed
+from meridian_jax.terminal import ProgressBar
 from pallas_kernels import Backend, Rule
 
 QWEN3_4B = ModelConfig(
@@ -49,8 +52,6 @@ _VERIFICATIONS: dict[str, tuple[Rule, Sampling]] = {
     "rejection": ("rejection", Sampling(0.6)),
 }
 
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
-
 
 def bench_kernels(
     batch_sizes: Sequence[int] = (1, 64),
@@ -58,7 +59,7 @@ def bench_kernels(
     vocab_size: int = QWEN3_4B.vocab_size,
     backend: Backend = "auto",
     repeats: int = 5,
-    progress: Progress = iter,
+    progress: ProgressBar = iter,
 ) -> DeviceReport:
     """Times `probe` and `verify` on float32 logits [batch, 8, vocabulary], on one device.
 
@@ -83,7 +84,7 @@ def bench_steps(
     backend: Backend = "auto",
     mesh: MeshLike | None = None,
     repeats: int = 5,
-    progress: Progress = iter,
+    progress: ProgressBar = iter,
 ) -> DeviceReport:
     """Times the step at each compiled depth, with random bfloat16 weights and drafts for free.
 
@@ -100,10 +101,11 @@ def bench_steps(
         raise InputError("steps are timed by one process, on its own devices")
     with naming("the mesh does not fit the model"):
         own = config.share(shares)
+    weight_bytes, row_bytes = 2 * memory.count(tensor_shapes(own)), 2 * own.cache_width * context
+    needs = {"its weights": weight_bytes, "the cache": row_bytes * max(batch_sizes) // groups}
+    memory.check_fits("the step", needs, devices, "use smaller batch_sizes, or a mesh")
     target = loading.load(config, loading.random_reader(config), jnp.bfloat16, devices)
     weights = Weights(target, _Repeater())
-    weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(target)) / shares
-    row_bytes = 4 * own.num_layers * own.num_kv_heads * own.head_dim * context
     plan = Plan(vocab_size=config.vocab_size, policy=Fixed(_DEPTH), backend=backend, mesh=devices)
 
     def time_batch(batch: int) -> list[Timing]:
@@ -141,7 +143,7 @@ def _check_sizes(batch_sizes: Sequence[int], repeats: int) -> None:
     check_int("repeats", repeats, 1)
     check_int("the number of batch sizes", len(batch_sizes), 1)
     for batch in batch_sizes:
-        check_int("a batch size", batch, 1)
+        check_int("a batch size", batch, 1, MAX_BATCH_SIZE)
 
 
 def _compiled(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from meridian_jax import provenance
+from meridian_jax.display import Tabulated
 from meridian_jax.measuring.ratios import Ratio
-from meridian_jax.terminal import aligned
 
 FORMAT_VERSION = 1
 
@@ -35,7 +35,7 @@ class Timing:
 
 
 @dataclasses.dataclass(frozen=True)
-class DeviceReport:
+class DeviceReport(Tabulated):
     """Real times of made-up work. `backend` is the one that ran."""
 
     provenance: provenance.Synthetic
@@ -49,10 +49,12 @@ class DeviceReport:
         origin = {"provenance": provenance.as_json(self.provenance), "jax": jax.__version__}
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), **origin}
 
-    def __str__(self) -> str:
+    def _rows(self) -> list[tuple[str, ...]]:
         speed = f"speed over {self.baseline} [95%]"
-        rows = [("work", "batch", "ms", speed, "floor ms", "share of bandwidth [95%]")]
-        rows += [
+        rows: list[tuple[str, ...]] = [
+            ("work", "batch", "ms", speed, "floor ms", "share of bandwidth [95%]")
+        ]
+        return rows + [
             (
                 one.name,
                 str(one.batch_size),
@@ -63,5 +65,7 @@ class DeviceReport:
             )
             for one in self.timings
         ]
+
+    def _notes(self) -> list[str]:
         where = f"{self.device}, JAX {jax.__version__}, back end {self.backend}"
-        return "\n".join([*aligned(rows), f"SYNTHETIC: {self.provenance.label}; on {where}"])
+        return [f"SYNTHETIC: {self.provenance.label}; on {where}"]

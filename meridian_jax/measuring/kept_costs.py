@@ -12,8 +12,9 @@ from meridian_jax.decoding import Decoder, Options, Sampling
 from meridian_jax.decoding.compiling import cache_folder
 from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.errors import InputError
-from meridian_jax.measuring.profiling import CONTEXTS, Progress, profile, profiled_plan
+from meridian_jax.measuring.profiling import CONTEXTS, profile, profiled_plan
 from meridian_jax.scheduler import CostTable, load_costs, save_costs
+from meridian_jax.terminal import ProgressBar
 
 _LONGEST = 4096  # A budget is seldom used up, and longer texts take long to time.
 
@@ -24,7 +25,7 @@ def kept_profile(
     *,
     longest: int = 1,
     on_miss: Callable[[Path], object] = lambda path: None,
-    progress: Progress = iter,
+    progress: ProgressBar = iter,
     **options: Any,
 ) -> CostTable:
     """This set-up's table, profiled first if none was kept or the kept one is damaged.
@@ -39,7 +40,7 @@ def kept_profile(
       **options: the fields of `Options`.
     """
     pair, settings = decoder.models, Options.from_keywords(**options)
-    if pair.mesh is not None and pair.mesh.is_multi_process:
+    if pair.spans_hosts:
         raise InputError("several hosts must be given the same cost table")
     plan = profiled_plan(pair, settings)
     capacity = capacity_for(max(min(longest, _LONGEST), CONTEXTS[-1] * (max(batch_sizes) == 1)))
@@ -52,6 +53,7 @@ def kept_profile(
     with contextlib.suppress(InputError):
         return load_costs(path)
 
+    pair.check_memory(max(batch_sizes), capacity)
     pair.check_weights()
     on_miss(path)
     table = profile(decoder, progress=progress, **options | shapes)

@@ -29,7 +29,7 @@ class Fate(enum.IntEnum):
     WITHHELD = 2  # The drafter did not offer it, as when a lookup finds nothing.
 
 
-class Cycles(NamedTuple):
+class CycleColumns(NamedTuple):
     """Every cycle of a ledger, as columns."""
 
     response: np.ndarray  # an index into `records`
@@ -41,7 +41,7 @@ class Cycles(NamedTuple):
     committed: np.ndarray
 
 
-class Drafts(NamedTuple):
+class DraftColumns(NamedTuple):
     """The drafts at one position of a proposal, less those that were censored, as columns."""
 
     cycle: np.ndarray  # an index into `cycles`
@@ -147,7 +147,7 @@ class Ledger:
         )
 
     @functools.cached_property
-    def cycles(self) -> Cycles:
+    def cycles(self) -> CycleColumns:
         """All of them, in the order of `records`."""
         records = self.records
         columns = [
@@ -159,14 +159,16 @@ class Ledger:
             (r.accepted for r in records),
             (r.committed for r in records),
         ]
-        return Cycles(*(np.concatenate([np.zeros(0, int), *c], dtype=np.int32) for c in columns))
+        return CycleColumns(
+            *(np.concatenate([np.zeros(0, int), *c], dtype=np.int32) for c in columns)
+        )
 
     def counted_to(self, phase: Span, straddle: StraddlePolicy | None = None) -> np.ndarray:
         """[cycles] bool: those of `phase`, under this ledger's straddle policy or another."""
         takes_straddlers = (straddle or self.straddle) == phase.name.lower()
         return np.isin(self.cycles.phase, [phase, Span.STRADDLE] if takes_straddlers else [phase])
 
-    def drafts(self) -> Iterator[Drafts]:
+    def drafts(self) -> Iterator[DraftColumns]:
         """Yields the first drafts of all cycles, then the second, and so on to the depth.
 
         A draft behind a rejection, a stop token or the budget is censored. So is one before the
@@ -184,7 +186,7 @@ class Ledger:
             phase = np.where(phase == Span.STRADDLE, np.where(inside, *PHASES), phase)
             stood, tested = k < cycles.accepted[cycle], k < cycles.proposed[cycle]
             fate = np.select([stood, tested], [Fate.ACCEPTED, Fate.REJECTED], Fate.WITHHELD)
-            yield Drafts(cycle, response, token, phase, fate)
+            yield DraftColumns(cycle, response, token, phase, fate)
 
     @functools.cached_property
     def fates(self) -> np.ndarray:

@@ -6,11 +6,11 @@ import functools
 import jax
 import numpy as np
 
+from meridian_jax.limits import MAX_DEPTH
 from meridian_jax.measuring.estimates import Calibration, Estimate, corrected_length, jackknife
 from meridian_jax.measuring.ledger import PHASES, Fate, Ledger, survival
 from meridian_jax.measuring.trace import Span
 from meridian_jax.scheduler import Basis, Observation, Phase, SpeculationConfig, Uncalibrated, hook
-from meridian_jax.scheduler.config import MAX_DEPTH
 
 _PIECE = 4096  # Cycles that the hook takes at once, so that it compiles for one shape.
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,16 +16,15 @@ from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.drafters import Block, Context, HybridDrafter, Proposal
 from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.errors import InputError, check_int
+from meridian_jax.limits import MAX_BATCH_SIZE, MAX_DEPTH
 from meridian_jax.measuring.timing import HeldStep, take_turns
 from meridian_jax.scheduler import Costs, CostTable, Fixed
-from meridian_jax.scheduler.config import MAX_DEPTH
 from meridian_jax.scheduler.cost_table import check_rising
+from meridian_jax.terminal import ProgressBar
 
 CONTEXTS = 128, 1000
 _CPU_PASS = 4  # Five rows have the least time a token with AVX2: see docs/performance.md.
 _BEHIND = 8  # tokens that the drafter is made to miss, to time its catching up
-
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
 
 
 def profile(
@@ -35,7 +34,7 @@ def profile(
     depths: Sequence[int] | None = None,
     contexts: Sequence[int] = CONTEXTS,
     repeats: int = 3,
-    progress: Progress = iter,
+    progress: ProgressBar = iter,
     **options: Any,
 ) -> CostTable:
     """Times the real step, and the drafter alone, in turns. Each time is a median.
@@ -52,18 +51,19 @@ def profile(
     """
     pair, settings = decoder.models, Options.from_keywords(**options)
     check_int("repeats", repeats, 1)
-    sizes = check_rising("batch_sizes", batch_sizes or [settings.batch_size], 1, 2**30)
+    sizes = check_rising("batch_sizes", batch_sizes or [settings.batch_size], 1, MAX_BATCH_SIZE)
     contexts = check_rising("contexts", contexts, _BEHIND + 2, 2**30)
     if not pair.has_drafter:
         raise InputError("there is nothing to profile without a drafter")
-    if pair.mesh is not None and pair.mesh.is_multi_process:
+    if pair.spans_hosts:
         raise InputError("one process profiles, on its own devices")
     plan, sampling = profiled_plan(pair, settings, depths), settings.sampling(pair.sampling)
+    capacity = capacity_for(contexts[-1] + plan.deepest + 1)
+    pair.check_memory(sizes[-1], capacity)
     target, drafter = pair.weights()
     # The held text repeats, so a hybrid would only ever copy.
     timed = drafter.model if isinstance(drafter, HybridDrafter) else drafter
     weights = Weights(target, _Insistent(timed))
-    capacity = capacity_for(contexts[-1] + plan.deepest + 1)
     held = functools.partial(HeldStep, weights, plan, sampling.sampler(), capacity=capacity)
     batches = [_time(held, size, plan.passes or (), contexts, repeats, progress) for size in sizes]
     if feature_layers(drafter):  # It reads each token's features as they come, so it misses none.
@@ -105,7 +105,7 @@ def _time(
     depths: Sequence[int],
     contexts: Sequence[int],
     repeats: int,
-    progress: Progress,
+    progress: ProgressBar,
 ) -> Costs:
     def at(context: int) -> dict[tuple[str, int], float]:
         """One context at a time, so that no more caches are held than a run would."""

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +13,10 @@ from meridian_jax.decoding import Decoder, Options, Plan, Request, Response
 from meridian_jax.decoding.job import Job
 from meridian_jax.decoding.transcript import Transcript
 from meridian_jax.errors import InputError, check_int
+from meridian_jax.files import PathLike
 from meridian_jax.measuring.trace import Header, Record, digest
 from meridian_jax.measuring.trace_file import TraceWriter
-from meridian_jax.prompts import Content, Prompt
+from meridian_jax.prompts import Content, Prompt, as_prompts
 from meridian_jax.scheduler import Fixed, SpeculationConfig
 
 
@@ -31,9 +31,9 @@ class Recorded(NamedTuple):
 def record(
     decoder: Decoder,
     prompts: Iterable[Prompt | Content],
-    out: str | os.PathLike[str],
+    out: PathLike,
     *,
-    control_out: str | os.PathLike[str] | None = None,
+    control_out: PathLike | None = None,
     shard: tuple[int, int] = (0, 1),
     dense: bool | None = None,
     store_text: bool = False,
@@ -58,15 +58,14 @@ def record(
     """
     check_int("the number of shards", shard[1], 1)
     check_int("the shard's index", shard[0], 0, shard[1] - 1)
-    if decoder.models.mesh is not None and decoder.models.mesh.is_multi_process:
+    if decoder.models.spans_hosts:
         raise InputError("one process writes a trace; to use several hosts, give each a shard")
     if options.get("config") is None and options.get("costs") is None:
         most = decoder.models.default_config().max_proposal_len
         depths = {"baseline_proposal_len": most, "max_proposal_len": most}
         options["config"] = SpeculationConfig(policy="fixed", **depths)  # type: ignore[arg-type]
     settings = Options.from_keywords(**options)
-    if isinstance(prompts, Iterator):
-        prompts = list(prompts)  # A control reads them again.
+    prompts = as_prompts(prompts)  # A control reads them again.
     job = Job(decoder.models, prompts, settings, dense=dense is not False)
     _check_plan(job.plan, dense)
     arms = [_Arm(job, out, shard, store_text)]
@@ -118,9 +117,7 @@ def _ended(
 class _Arm:
     """One thinking mode's share of a recording, and the trace that it goes to."""
 
-    def __init__(
-        self, job: Job, out: str | os.PathLike[str], shard: tuple[int, int], store_text: bool
-    ) -> None:
+    def __init__(self, job: Job, out: PathLike, shard: tuple[int, int], store_text: bool) -> None:
         if len(origins := {job.provenance(request) for request in job.requests}) != 1:
             raise InputError("a trace needs one or more prompts, all in one thinking mode")
         self.job, self.provenance, self._store_text = job, origins.pop(), store_text

@@ -5,14 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from scipy import stats
 
 from meridian_jax import provenance
-from meridian_jax.errors import InputError
-from meridian_jax.measuring.replaying import Replay
-from meridian_jax.scheduler import Fixed, Policy
-from meridian_jax.terminal import aligned, printable
+from meridian_jax.display import Tabulated
+from meridian_jax.figures import INK, Figure
+from meridian_jax.terminal import printable
 
 FORMAT_VERSION = 1
 HINDSIGHT = "hindsight"
@@ -20,7 +18,7 @@ _STAMP = "MODELLED, not timed"
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class Comparison(Tabulated):
     """Modelled speeds. It is no measurement, and there is no way from it to a claim or a prior.
 
     Attributes:
@@ -56,34 +54,25 @@ class Comparison:
 
     def plot(self) -> Figure:
         """A bar for each schedule's mean, and a dot for each response."""
-        figure = Figure(figsize=(7, 1.2 + 0.3 * len(self.speedups)), layout="constrained")
+        figure = Figure(1.2 + 0.3 * len(self.speedups), width=7)
         axes = figure.subplots()
         for row, found in enumerate(self.speedups.values()):
             axes.barh(row, stats.gmean(found) - 1, left=1, color="#9ECAE1")
             axes.plot(found, np.full(len(found), row), ".", color="#08519C", alpha=0.6)
-        axes.axvline(1, color="#333333", linewidth=1)
+        axes.axvline(1, color=INK, linewidth=1)
         names = list(map(printable, self.speedups))
         axes.set_yticks(range(len(names)), names, parse_math=False)
         axes.set(title=_STAMP, xlabel="times plain decoding; each dot is a response")
         axes.invert_yaxis()
-        return figure
+        return figure.finished()
 
-    def __str__(self) -> str:
+    def _rows(self) -> list[list[str]]:
         rows = [["schedule", "x plain", "worst", "of hindsight", *sorted({*self.domains})]]
         for name in self.speedups:
             speedup, worst, share, domains = self.summary(name).values()
             cells = f"{speedup:.3f}", f"{worst:.3f}", f"{share:.0%}"
             rows.append([name, *cells, *(f"{x:.3f}" for x in domains.values())])
-        about = f"{_STAMP}: {len(self.domains)} responses, {printable(self.provenance.label)}"
-        return "\n".join([*aligned(rows), about])
+        return rows
 
-
-def compare(replay: Replay, policies: Mapping[str, Policy]) -> Comparison:
-    """Replays `policies`, every fixed depth, and the best schedule in hindsight."""
-    depths = range(1, replay.depth + 1)
-    fixed = dict(zip((f"fixed {d}" for d in depths), replay.sweep(Fixed, depths), strict=True))
-    if taken := [name for name in policies if name in (*fixed, HINDSIGHT)]:
-        raise InputError(f"the name {taken[0]!r} is taken")
-    own = {name: replay.speedups(policy) for name, policy in policies.items()}
-    domains = [record.domain for record in replay.records]
-    return Comparison(replay.provenance, domains, fixed | own | {HINDSIGHT: replay.hindsight()})
+    def _notes(self) -> list[str]:
+        return [f"{_STAMP}: {len(self.domains)} responses, {self.provenance.label}"]

@@ -4,10 +4,9 @@ R is the responses, T the longest one's tokens and K the deepest draft.
 """
 
 import functools
-import os
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +15,19 @@ from jax import Array
 
 from meridian_jax import provenance as origin
 from meridian_jax.errors import InputError, naming
+from meridian_jax.files import PathLike
 from meridian_jax.measuring.trace import Record
 from meridian_jax.measuring.trace_file import read_trace
-from meridian_jax.scheduler import CostTable, Observation, Outcome, Phase, Policy, load_costs
+from meridian_jax.scheduler import CostTable, Fixed, Observation, Outcome, Phase, Policy, load_costs
 from meridian_jax.scheduler.cost_table import Costs
 from meridian_jax.scheduler.protocol import check_policy
 from meridian_jax.scheduler.revising import schedule
 
+if TYPE_CHECKING:  # `generate` imports this package, and does not wait for Matplotlib.
+    from meridian_jax.measuring.replay_report import Comparison
 
-class Cycles(NamedTuple):
+
+class Replayed(NamedTuple):
     """The cycle that starts at each token, as [R, T]. `committed` is 0 where none does."""
 
     proposed: Array
@@ -66,8 +69,8 @@ class Replay:
 
     def __init__(
         self,
-        trace: str | os.PathLike[str],
-        costs: CostTable | str | os.PathLike[str],
+        trace: PathLike,
+        costs: CostTable | PathLike,
         *,
         deterministic: bool | None = None,
     ) -> None:
@@ -96,7 +99,7 @@ class Replay:
             self._positions = self._positions._replace(copied=None)
         self._confident = not jnp.isnan(self._positions.confidence).all()
 
-    def cycles(self, policy: Policy) -> Cycles:
+    def cycles(self, policy: Policy) -> Replayed:
         """What a live run of `policy` would have done."""
         with naming(f"{type(policy).__name__}, on this trace and table"):
             check_policy(policy, self.depth)
@@ -126,6 +129,18 @@ class Replay:
         """[R], the speedups of the best schedules, for one who knew what would be accepted."""
         return np.asarray(self._plain / _least_time(self._positions, self.costs))
 
+    def compare(self, policies: Mapping[str, Policy]) -> "Comparison":
+        """Replays `policies`, beside every fixed depth and the best schedule in hindsight."""
+        from meridian_jax.measuring.replay_report import HINDSIGHT, Comparison
+
+        depths = range(1, self.depth + 1)
+        fixed = dict(zip((f"fixed {d}" for d in depths), self.sweep(Fixed, depths), strict=True))
+        if taken := [name for name in policies if name in (*fixed, HINDSIGHT)]:
+            raise InputError(f"the name {taken[0]!r} is taken")
+        own = {name: self.speedups(policy) for name, policy in policies.items()}
+        domains = [record.domain for record in self.records]
+        return Comparison(self.provenance, domains, fixed | own | {HINDSIGHT: self.hindsight()})
+
     @functools.cached_property
     def _plain(self) -> Array:
         times = jax.vmap(jax.vmap(self.costs.at))(self._positions.length)
@@ -134,10 +149,10 @@ class Replay:
 
 def _walk(
     positions: _Position, policy: Policy, costs: Costs, confident: bool, deterministic: bool
-) -> Cycles:
+) -> Replayed:
     """Visits every token, and runs a cycle at those that the last one did not commit."""
 
-    def visit(carry: tuple[Any, Array, Array], here: _Position) -> tuple[Any, Cycles]:
+    def visit(carry: tuple[Any, Array, Array], here: _Position) -> tuple[Any, Replayed]:
         state, skip, behind = carry
         outcome, made = _cycle(policy, state, here, confident, deterministic)
         [proposed], [accepted] = outcome.proposed, outcome.accepted
@@ -146,14 +161,14 @@ def _walk(
         time = draft[made] + verify[proposed] + (made > 0) * behind * costs.catch_up_us
         missed = jnp.where(made > 0, 0, behind + committed)
         after = policy.update(state, outcome), committed - 1, missed
-        cycle = Cycles(
+        cycle = Replayed(
             jnp.where(committed > accepted, proposed, accepted), accepted, committed, time
         )
         starts, passed = (skip <= 0) & (here.left > 0), (state, skip - 1, behind)
         carry = jax.tree.map(functools.partial(jnp.where, starts), after, passed)
         return carry, jax.tree.map(lambda x: jnp.where(starts, x, 0), cycle)
 
-    def walk(response: _Position) -> Cycles:
+    def walk(response: _Position) -> Replayed:
         first = jax.tree.map(lambda x: x[0], response)  # A policy sees prefill's step too.
         prefill, _ = _cycle(policy, policy.init(1), first, False, deterministic)
         start = policy.update(policy.init(1), prefill), jnp.int32(0), jnp.int32(0)

@@ -5,6 +5,7 @@ from importlib import resources
 
 import jinja2
 
+from meridian_jax import display
 from meridian_jax.errors import check_choice
 from meridian_jax.measuring import plots, report_tables
 from meridian_jax.measuring.study import Study
@@ -28,17 +29,32 @@ def render(runs: Sequence[Study], cost: CostModel, timelines: Sequence[str] = ()
             {
                 "description": printable(report_tables.describe(run)),
                 "notes": map(printable, report_tables.notes(run)),
-                "timelines": [plots.to_svg(plots.timeline(run, r)) for r in _drawn(run, timelines)],
+                "timelines": [plots.timeline(run, r).to_svg() for r in _drawn(run, timelines)],
             }
             for run in runs
         ],
         tables=report_tables.tables(runs, cost),
         printable=printable,
-        plots={
-            "phases": plots.to_svg(plots.lengths_by_phase(runs)),
-            "positions": plots.to_svg(plots.acceptance_by_position(runs)),
-        },
+        plots=_plots(runs),
     )
+
+
+def for_notebook(runs: Sequence[Study], cost: CostModel) -> str:
+    """The same without the timelines, as a part of another page."""
+    parts, drawn = list[str](), _plots(runs)
+    for index, run in enumerate(runs):
+        name = f"Run {index + 1}. " if len(runs) > 1 else ""
+        parts += map(display.note, [name + report_tables.describe(run), *report_tables.notes(run)])
+    for name, table in report_tables.tables(runs, cost).items():
+        parts += [display.heading(table.title), display.image(drawn[name]) if name in drawn else ""]
+        parts += [display.table([table.header, *table.rows]), display.note(table.caption)]
+    return display.card(*parts)
+
+
+def _plots(runs: Sequence[Study]) -> dict[str, str]:
+    """By the name of the table that each goes with."""
+    drawers = {"phases": plots.lengths_by_phase, "positions": plots.acceptance_by_position}
+    return {name: draw(runs).to_svg() for name, draw in drawers.items()}
 
 
 def _drawn(run: Study, names: Sequence[str]) -> list[Record]:

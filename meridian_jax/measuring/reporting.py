@@ -1,13 +1,13 @@
 """From trace files to a report: shards merge, controls pair up, and other runs stand apart."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from meridian_jax import provenance as origin
 from meridian_jax.errors import InputError
+from meridian_jax.files import PathLike
 from meridian_jax.measuring import report_tables
 from meridian_jax.measuring.claim import MeasuredClaim
 from meridian_jax.measuring.deepspec import read_deepspec, read_provenance
@@ -20,10 +20,8 @@ from meridian_jax.scheduler import SpeculationConfig
 
 FORMAT_VERSION = 1
 
-_Path = str | os.PathLike[str]
 
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     """One or more runs, side by side. Print it, or take `to_json()` or `to_html()`.
 
@@ -77,14 +75,19 @@ class Report:
 
         return report_page.render(self.runs, self.config.cost, timelines)
 
+    def _repr_html_(self) -> str:
+        from meridian_jax.measuring import report_page
+
+        return report_page.for_notebook(self.runs, self.config.cost)
+
     def __str__(self) -> str:
         return report_tables.as_text(self.runs, self.config.cost)
 
 
 def report(
-    *paths: _Path,
+    *paths: PathLike,
     straddle: StraddlePolicy = "exclude",
-    provenance: _Path | None = None,
+    provenance: PathLike | None = None,
     config: SpeculationConfig | None = None,
 ) -> Report:
     """Reads traces and computes the phase study.
@@ -104,7 +107,7 @@ def report(
     return Report.of([_read(path, header, straddle) for path in paths], config)
 
 
-def _read(path: _Path, header: Header | None, straddle: StraddlePolicy) -> Ledger:
+def _read(path: PathLike, header: Header | None, straddle: StraddlePolicy) -> Ledger:
     if has_header(path):
         trace = read_trace(path, dense=False)
     elif header is not None:

@@ -2,36 +2,35 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from meridian_jax.decoding import Info, Plan, State, Weights, empty_state, sharding, step
+from meridian_jax.decoding import Info, Plan, State, Weights, sharding, step
 from meridian_jax.decoding.compiling import bound, compile_with
 from meridian_jax.decoding.drafting import draft
 from meridian_jax.decoding.keys import cycle_keys
-from meridian_jax.decoding.programs import capacity_for
+from meridian_jax.decoding.programs import capacity_for, jitted_empty_state
 from meridian_jax.decoding.state import Finish
 from meridian_jax.drafters import Block
 from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.mesh import rows_a_group
 from meridian_jax.scheduler import Phase
+from meridian_jax.terminal import ProgressBar
 from pallas_kernels import Sampler
 
 K = TypeVar("K")
 
 _TURN_SECONDS = 0.05  # Long enough to hide the wait for a device.
 
-_empty_state = jax.jit(empty_state, static_argnums=(1, 3, 4))
-
 
 def take_turns(
     runs: Mapping[K, Callable[[], object]],
     repeats: int,
-    progress: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+    progress: ProgressBar = iter,
 ) -> dict[K, list[float]]:
     """Seconds a call of each compiled run, in `repeats` rounds after one to warm up."""
     calls, seconds = dict[K, int](), {name: list[float]() for name in runs}
@@ -79,7 +78,7 @@ class HeldStep:
         rows, groups = rows_a_group(plan.mesh, batch)
         self._rows = rows
         capacity = capacity or capacity_for(context + plan.deepest + 1)
-        self._state = _empty_state(weights, plan, sampler, rows * groups, capacity)
+        self._state = jitted_empty_state(weights, plan, sampler, rows * groups, capacity)
         self._runner(_read_anchor, context - 1)()
 
     def at(self, depth: int) -> Callable[[], Info]:

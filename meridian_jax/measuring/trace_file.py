@@ -13,9 +13,10 @@ import filelock
 import orjson
 
 from meridian_jax.errors import InputError, naming
+from meridian_jax.files import Json, PathLike
+from meridian_jax.limits import MAX_TRACE_LINE_BYTES
 from meridian_jax.measuring import trace_format
 from meridian_jax.measuring.trace import Header, Record
-from meridian_jax.measuring.trace_format import Json
 
 
 class Line(NamedTuple):
@@ -41,14 +42,16 @@ class Written(NamedTuple):
     finish_reason: str | None
 
 
-def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
+def read_lines(path: PathLike) -> Iterator[Line]:
     """Skips blank lines. If a later line than the first ends the file half written, it warns."""
     with naming(path):
         file = Path(path).open("rb")  # noqa: SIM115
     with file:
         end, first = 0, True
-        for number, raw in enumerate(file, start=1):
+        for number, raw in enumerate(iter(lambda: file.readline(MAX_TRACE_LINE_BYTES + 1), b""), 1):
             end, where = end + len(raw), f"{path}, line {number}"
+            if len(raw) > MAX_TRACE_LINE_BYTES:
+                raise InputError(f"{where} is over the limit of {MAX_TRACE_LINE_BYTES >> 20} MiB")
             if not (text := raw.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
             try:
@@ -65,12 +68,12 @@ def read_lines(path: str | os.PathLike[str]) -> Iterator[Line]:
             first = False
 
 
-def has_header(path: str | os.PathLike[str]) -> bool:
+def has_header(path: PathLike) -> bool:
     """Whether its first line says where it came from."""
     return "provenance" in _first(read_lines(path), path).fields
 
 
-def read_trace(path: str | os.PathLike[str], *, dense: bool = True) -> Trace:
+def read_trace(path: PathLike, *, dense: bool = True) -> Trace:
     """Opens a trace that `record` wrote. Any fault is an InputError that names the line.
 
     Without `dense`, the dense tables are skipped, which is faster.
@@ -87,7 +90,7 @@ class TraceWriter:
       done: the responses that are already there, by id and sample.
     """
 
-    def __init__(self, path: str | os.PathLike[str], header: Header) -> None:
+    def __init__(self, path: PathLike, header: Header) -> None:
         self.path, self._header = Path(path), header
         self.done: dict[tuple[str | None, int], Written] = {}
         self._lock = filelock.FileLock(f"{path}.lock", timeout=0)
@@ -125,10 +128,14 @@ class TraceWriter:
         self._append(trace_format.record_to_json(record) | dict(extra or {}))
 
     def _append(self, fields: Json) -> None:
-        with naming(self.path), self.path.open("ab") as file:
-            file.write(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        """Adds a whole line or, if the disk is full or the user interrupts, nothing."""
+        with naming(self.path), contextlib.ExitStack() as on_failure:
+            on_failure.callback(os.truncate, self.path, self.path.stat().st_size)
+            with self.path.open("ab") as file:
+                file.write(json.dumps(fields, separators=(",", ":")).encode() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
+            on_failure.pop_all()
 
     def _read_what_is_there(self) -> None:
         if not self.path.exists() or self._holds_part_of_a_header():
@@ -153,7 +160,7 @@ class TraceWriter:
             return whole.encode().startswith(file.read(len(whole) + 1))
 
 
-def _first(lines: Iterator[Line], path: str | os.PathLike[str]) -> Line:
+def _first(lines: Iterator[Line], path: PathLike) -> Line:
     if (first := next(lines, None)) is None:
         raise InputError(f"{path} is empty")
     return first

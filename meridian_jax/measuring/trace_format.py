@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 
 from meridian_jax import provenance as origin
-from meridian_jax.errors import InputError, check_choice, check_int, naming
+from meridian_jax.errors import InputError, check_choice, check_int, check_version, misspelt, naming
+from meridian_jax.files import Json
+from meridian_jax.limits import MAX_TRACE_DEPTH
 from meridian_jax.measuring.dense import DenseTable, padded
 from meridian_jax.measuring.trace import Header, Record, Span
 
 FORMAT_VERSION = 1
-MAX_TRACE_DEPTH = 256
-
-Json = dict[str, Any]
 
 _DECIMALS = 5
 _SPAN_NAMES = [span.name.lower() for span in Span]
@@ -45,8 +44,7 @@ def header_from_json(fields: Json) -> Header:
     """Checks a trace's first line."""
     if "format_version" not in fields or not isinstance(fields.get("provenance"), dict):
         raise InputError("a trace starts with a header that has format_version and provenance")
-    if (version := fields["format_version"]) != FORMAT_VERSION:
-        raise InputError(f"format_version is {version!r}; this release reads {FORMAT_VERSION}")
+    check_version(fields["format_version"], FORMAT_VERSION)
     if not isinstance(settings := fields.get("settings", {}), dict):
         raise InputError(f"settings must be an object, not {settings!r:.80}")
     if "depth" in settings:
@@ -81,7 +79,9 @@ def record_from_json(fields: Json, depth: int | None = None) -> Record:
     cycles, tokens = len(lengths["committed"]), 1 + int(lengths["committed"].sum())
     if fields.get("finish_reason") == "error" and fields.get("entropy") == []:
         tokens = 0
-    if not isinstance(domain := fields.get("domain"), str) or not domain:
+    if "domain" not in fields:
+        raise InputError(f"it lacks domain{misspelt(['domain'], fields)}")
+    if not isinstance(domain := fields["domain"], str) or not domain:
         raise InputError(f"domain must be some text, not {domain!r:.80}")
     scalars = {name: fields[name] for name in _SCALARS if fields.get(name) is not None}
     if isinstance(scalars.get("id"), int):
@@ -131,7 +131,7 @@ def cycle_lengths(fields: Json) -> dict[str, Any]:
 
 def _list(fields: Json, key: str, size: int | None = None) -> list[Any]:
     if key not in fields:
-        raise InputError(f"it lacks {key}")
+        raise InputError(f"it lacks {key}{misspelt([key], fields)}")
     if not isinstance(values := fields[key], list):
         raise InputError(f"{key} must be a list, not {values!r:.80}")
     if size not in (None, len(values)):

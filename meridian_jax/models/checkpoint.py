@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from meridian_jax.errors import naming
+from meridian_jax.files import PathLike
 from meridian_jax.mesh import MeshLike, make_mesh
 from meridian_jax.models import loading
 from meridian_jax.models.config import Json, ModelConfig
@@ -34,7 +34,7 @@ class Checkpoint(Files):
     generation: Json
 
     @classmethod
-    def open(cls, source: str | os.PathLike[str] | Files) -> Self:
+    def open(cls, source: PathLike | Files) -> Self:
         """Reads the small files of a folder or hub id. It downloads and reads no weights."""
         files = source if isinstance(source, Files) else Files.find(source)
         raw = files.json(CONFIG)

@@ -3,11 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from meridian_jax.errors import InputError, check_bool, check_int, check_number
-
-Json = Mapping[str, Any]
+from meridian_jax.files import Json
 
 # What transformers assumes for a key that the file leaves out. None means derived.
 _DEFAULTS: Json = {
@@ -87,6 +86,11 @@ class ModelConfig:
     def num_layers(self) -> int:
         """The number of decoder layers."""
         return len(self.rotary_layers)
+
+    @property
+    def cache_width(self) -> int:
+        """The numbers that its cache holds for each token."""
+        return 2 * self.num_layers * self.num_kv_heads * self.head_dim
 
     def share(self, shares: int) -> Self:
         """The sizes on each of `shares` devices. Key heads repeat, and other widths are padded."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 import safetensors
 
 from meridian_jax.errors import InputError, naming
+from meridian_jax.files import Json, PathLike, read_json
 
 Part: TypeAlias = tuple[slice, ...]  # of a tensor; () is all of it
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -37,7 +37,7 @@ class Files:
     revision: str | None
 
     @staticmethod
-    def find(source: str | os.PathLike[str]) -> "Files":
+    def find(source: PathLike) -> "Files":
         """Downloads the small files, if `source` is not a folder."""
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"a checkpoint is a hub id or a folder, not {source!r}")
@@ -50,13 +50,9 @@ class Files:
             folder = _download(name, _SMALL_FILES)
         return Files(name, folder, folder.name)
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> Json:
         """The object in one file."""
-        with naming(path := self.folder / name):
-            document = json.loads(path.read_text(encoding="utf-8-sig"))
-            if not isinstance(document, dict):
-                raise InputError("it must hold a JSON object")
-            return document
+        return read_json(self.folder / name)
 
     def locate(self, shapes: Shapes, optional: Collection[str] = ()) -> dict[str, Path]:
         """Downloads the weights, checks their headers, and returns the file of each tensor."""

@@ -1,6 +1,7 @@
 """Text and chat messages to token ids and back, through transformers' tokenizer."""
 
 import datetime
+import functools
 import itertools
 import json
 import os
@@ -44,6 +45,7 @@ class Tokenizer:
             raise InputError(f"{self.name}: the tokenizer does not load: {error}") from error
         self.vocabulary: dict[str, int] = self._hf.get_vocab()
         self._special = {i for i, token in self._hf.added_tokens_decoder.items() if token.special}
+        self.decode_short = functools.lru_cache(1 << 17)(self.decode)  # for a token or a few
         self.stop_ids = self._stop_ids(checkpoint)
 
     @property

@@ -17,7 +17,7 @@ from meridian_jax.scheduler.cost_table import Costs
 from meridian_jax.scheduler.costs import expected_tokens
 from meridian_jax.scheduler.guard import GuardStatus
 from meridian_jax.scheduler.hook import Observation, deepest, hook
-from meridian_jax.scheduler.learning import Calibration, Tally
+from meridian_jax.scheduler.learning import Regression, Tally
 from meridian_jax.scheduler.phase import Phase, is_decoding
 from meridian_jax.scheduler.prior import Measured
 from meridian_jax.scheduler.protocol import Decision, Outcome
@@ -31,8 +31,8 @@ class Experience(NamedTuple):
     """Each row's record."""
 
     tally: Tally  # [B, phases, K]; without a measured prior, all text is one phase
-    calibration: Calibration
-    copying: Calibration  # that of drafts that were looked up, which the tally leaves out
+    calibration: Regression
+    copying: Regression  # that of drafts that were looked up, which the tally leaves out
     tokens: Array  # [B] float32, a fading mean over the cycles that copied nothing
     time: Array  # [B] float32, likewise
     profit: Array  # [B] float32, the last cycle's tokens less its time
@@ -73,7 +73,7 @@ class Adaptive:
         """Nothing is known, and the speed so far is plain decoding's."""
         counts = jnp.zeros((batch, *self._priors()[0].shape), jnp.float32)
         ones, whole = jnp.ones(batch, jnp.float32), jnp.ones(batch, jnp.int32)
-        tally, calibration = Tally(counts, counts), Calibration.trusting(batch)
+        tally, calibration = Tally(counts, counts), Regression.trusting(batch)
         return Experience(tally, calibration, calibration, ones, ones, 0 * ones, 0 * whole, whole)
 
     def decide(self, state: Experience, seen: Observation) -> Decision:
@@ -186,7 +186,7 @@ class Adaptive:
         return max(self.max_depth, 1)
 
 
-def _either(copied: Array | None, copies: Calibration, others: Calibration) -> Calibration:
+def _either(copied: Array | None, copies: Regression, others: Regression) -> Regression:
     if copied is None:
         return others
     return jax.tree.map(functools.partial(jnp.where, copied[:, None]), copies, others)

@@ -13,11 +13,6 @@ from jax.typing import ArrayLike
 _BISECTIONS = 24  # float32's mantissa
 
 
-def mode_mass_floor(entropy: ArrayLike) -> Array:
-    """The least that the largest probability can be."""
-    return jnp.exp(-jnp.asarray(entropy))
-
-
 def mode_mass_ceiling(entropy: ArrayLike, support: ArrayLike) -> Array:
     """The most that the largest probability can be: Fano's inequality, solved for p.
 

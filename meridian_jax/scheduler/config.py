@@ -4,13 +4,12 @@ import dataclasses
 from typing import Literal, Self, get_args
 
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int
+from meridian_jax.limits import MAX_DEPTH
 from meridian_jax.scheduler.costs import CostModel
 from meridian_jax.scheduler.guard import Guard
 from meridian_jax.scheduler.prior import Measured, Prior, Uncalibrated
 
 PolicyName = Literal["fixed", "guarded", "adaptive"]
-
-MAX_DEPTH = 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

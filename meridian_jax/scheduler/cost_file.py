@@ -1,39 +1,36 @@
 """The TOML form of `CostTable`. docs/adaptive.md describes it."""
 
 import dataclasses
-import os
-import tomllib
-from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from meridian_jax import provenance
-from meridian_jax.errors import InputError, check_choice, naming
-from meridian_jax.files import write_whole
+from meridian_jax.errors import InputError, check_keys
+from meridian_jax.files import PathLike, reading_toml, write_whole
 from meridian_jax.scheduler.cost_table import Costs, CostTable
 
 FORMAT_VERSION = 1
 
+_TABLES = "provenance", "setup", "batch"
+_BATCH_KEYS = [field.name for field in dataclasses.fields(Costs)]
 
-def load_costs(path: str | os.PathLike[str]) -> CostTable:
+
+def load_costs(path: PathLike) -> CostTable:
     """Reads what `save_costs` wrote. Any fault is an InputError that names the file."""
-    with naming(path):
-        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-        if (version := document.pop("format_version", None)) != FORMAT_VERSION:
-            raise InputError(f"format_version is {version!r}; this release reads {FORMAT_VERSION}")
-        _check_keys("a cost table", document, ["provenance", "setup", "batch"])
-        origin, setup, batches = (document[key] for key in ("provenance", "setup", "batch"))
+    with reading_toml(path, FORMAT_VERSION) as document:
+        check_keys("cost table", document, _TABLES, _TABLES)
+        origin, setup, batches = (document[key] for key in _TABLES)
         if not isinstance(batches, list) or not all(
             isinstance(table, dict) for table in (origin, setup, *batches)
         ):
             raise InputError("it must have the tables [provenance], [setup] and [[batch]]")
         for batch in batches:
-            _check_keys("[[batch]]", batch, [field.name for field in dataclasses.fields(Costs)])
+            check_keys("[[batch]]", batch, _BATCH_KEYS, _BATCH_KEYS)
         return CostTable(provenance.from_json(origin), setup, [Costs(**b) for b in batches])
 
 
-def save_costs(table: CostTable, path: str | os.PathLike[str]) -> None:
+def save_costs(table: CostTable, path: PathLike) -> None:
     """Writes the table whole, or not at all."""
     write_whole(path, tomli_w.dumps(as_plain(table)))
 
@@ -46,10 +43,3 @@ def as_plain(table: CostTable) -> dict[str, Any]:
         "setup": dict(table.setup),
         "batch": [dataclasses.asdict(costs) for costs in table.batches],
     }
-
-
-def _check_keys(where: str, table: dict[str, Any], keys: list[str]) -> None:
-    for key in table:
-        check_choice(f"key of {where},", key, keys)
-    if missing := [key for key in keys if key not in table]:
-        raise InputError(f"{where} lacks {', '.join(missing)}")

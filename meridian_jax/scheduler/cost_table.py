@@ -10,8 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from meridian_jax import provenance as origin
+from meridian_jax.display import Tabulated
 from meridian_jax.errors import InputError, check_int, check_number
-from meridian_jax.scheduler.config import MAX_DEPTH
+from meridian_jax.limits import MAX_DEPTH
 from meridian_jax.scheduler.costs import CostModel
 
 _MOST_US = 1e12  # keeps sums well inside float32
@@ -96,7 +97,7 @@ class Costs:
 
 
 @dataclasses.dataclass(frozen=True)
-class CostTable:
+class CostTable(Tabulated):
     """The costs of one set-up.
 
     Attributes:
@@ -133,6 +134,23 @@ class CostTable:
             if its.get(name) != ours.get(name)
         ]:
             raise InputError(f"the cost table is for another set-up: {'; '.join(conflicts)}")
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [
+            ("batch", "context", "depth", "draft ms", "verify ms", "x depth 0")
+        ]
+        for costs in self.batches:
+            for context, *us in zip(costs.contexts, costs.draft_us, costs.verify_us, strict=True):
+                for depth, draft, verify in zip(costs.depths, *us, strict=True):
+                    times = f"{draft / 1e3:.4g}", f"{verify / 1e3:.4g}"
+                    ratio = f"{(draft + verify) / (us[0][0] + us[1][0]):.2f}"
+                    rows.append((str(costs.batch_size), str(context), str(depth), *times, ratio))
+        return rows
+
+    def _notes(self) -> list[str]:
+        if isinstance(run := self.provenance, origin.Synthetic):
+            return [f"SYNTHETIC: {run.label}"]
+        return [f"measured on {run.device}: {run.target_model} drafted by {run.draft_checkpoint}"]
 
 
 def check_rising(name: str, values: object, low: int, high: int) -> tuple[int, ...]:

@@ -39,7 +39,7 @@ class Tally(NamedTuple):
         return type(self)(self.tested * kept + tested, self.accepted * kept + tested * accepted)
 
 
-class Calibration(NamedTuple):
+class Regression(NamedTuple):
     """A logistic regression of acceptance on a confidence's log-odds, by online Newton steps."""
 
     line: Array  # [B, 2] float32, the offset and the slope

@@ -30,7 +30,6 @@ class Fixed:
         return Decision(
             depth=jnp.where(decoding, jnp.int32(self.max_depth), 0),
             basis=jnp.where(decoding, jnp.int32(Basis.BASELINE), Basis.NOT_DECODING),
-            guard=jnp.full_like(seen.phase, GuardStatus.DRAFTING),
         )
 
     def update(self, state: None, outcome: Outcome) -> None:

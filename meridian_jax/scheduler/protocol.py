@@ -6,15 +6,16 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from jax import Array
 
 from meridian_jax.errors import InputError, check_int
-from meridian_jax.scheduler.hook import Observation
+from meridian_jax.scheduler.guard import GuardStatus
+from meridian_jax.scheduler.hook import Basis, Observation
 
 
 class Decision(NamedTuple):
     """A policy's choice for one cycle."""
 
     depth: Array  # [B] int32
-    basis: Array  # [B] int32, a Basis
-    guard: Array  # [B] int32, a GuardStatus
+    basis: Array | int = Basis.BASELINE  # [B] int32, or one Basis for all rows
+    guard: Array | int = GuardStatus.DRAFTING  # [B] int32, or one GuardStatus for all rows
     most: Array | None = None  # [B] int32, the most that `revise` may raise the depth to
 
 

@@ -73,4 +73,5 @@ def schedule(
     depth = jnp.clip(decision.depth, 0, room).astype(jnp.int32)
     most = depth if decision.most is None else jnp.clip(decision.most, depth, room)
     reviser = Reviser(policy, state, seen, most) if isinstance(policy, Revising) else None
-    return decision._replace(depth=depth), reviser
+    basis, guard = (jnp.full_like(depth, x) for x in (decision.basis, decision.guard))
+    return Decision(depth, basis, guard, decision.most), reviser

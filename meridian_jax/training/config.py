@@ -2,18 +2,16 @@
 
 import dataclasses
 import os
-import tomllib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 import jax
 import numpy as np
 
 from meridian_jax.decoding import Options
-from meridian_jax.decoding.options import MAX_BATCH_SIZE
-from meridian_jax.drafters.deepspec_config import MAX_BLOCK
-from meridian_jax.errors import InputError, check_choice, check_int, check_number, naming
+from meridian_jax.errors import InputError, check_choice, check_int, check_keys, check_number
+from meridian_jax.files import PathLike, reading_toml
+from meridian_jax.limits import MAX_BATCH_SIZE, MAX_DEPTH
 
 FORMAT_VERSION = 1
 
@@ -23,7 +21,7 @@ SHAPE = "kind", "layers", "block_size", "feature_layers", "markov_rank", "mask_t
 # From, to. None is allowed where it is the default.
 _INTEGERS: dict[str, tuple[int, ...]] = {
     "layers": (1, 256),
-    "block_size": (1, MAX_BLOCK),
+    "block_size": (1, MAX_DEPTH),
     "markov_rank": (0, 65536),
     "mask_token_id": (0,),
     "decode_batch_size": (1, MAX_BATCH_SIZE),
@@ -49,13 +47,17 @@ def _setting(default: Any, about: str) -> Any:
 class TrainingConfig:
     """The `[training]` table. Each field is also a flag, and carries its description."""
 
-    kind: Kind = _setting("dspark", "dspark, or dflash: no Markov term and no confidence head.")
-    layers: int = _setting(5, "The drafter's own layers.")
-    block_size: int = _setting(7, "The drafts of one pass.")
+    kind: Kind | None = _setting(
+        None, "dspark, the default; or dflash: no Markov term and no confidence head."
+    )
+    layers: int | None = _setting(None, "The drafter's own layers. By default 5.")
+    block_size: int | None = _setting(None, "The drafts of one pass. By default 7.")
     feature_layers: Sequence[int] | None = _setting(
         None, "The target's layers to read. By default five, spread evenly."
     )
-    markov_rank: int = _setting(256, "The width of DSpark's term for the previous token.")
+    markov_rank: int | None = _setting(
+        None, "The width of DSpark's term for the previous token. By default 256."
+    )
     mask_token_id: int | None = _setting(
         None, "What fills a block. By default the first unused id, or else the last."
     )
@@ -87,7 +89,7 @@ class TrainingConfig:
     checkpoint_every: int = _setting(100, "Steps between checkpoints.")
 
     def __post_init__(self) -> None:
-        check_choice("kind", self.kind, get_args(Kind))
+        check_choice("kind", "dspark" if self.kind is None else self.kind, get_args(Kind))
         for name, span in _INTEGERS.items():
             if not (getattr(self, name) is getattr(TrainingConfig, name) is None):
                 check_int(name, getattr(self, name), *span)
@@ -119,14 +121,10 @@ class TrainingConfig:
         return Options(batch_size=self.decode_batch_size, thinking=thinking, **options)
 
 
-def load_training_config(path: str | os.PathLike[str]) -> TrainingConfig:
+def load_training_config(path: PathLike) -> TrainingConfig:
     """Reads a TOML file. Any fault is an InputError that names the file."""
-    with naming(path):
-        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-        if (version := document.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise InputError(f"format_version is {version!r}; this release reads {FORMAT_VERSION}")
-        for key in document:
-            check_choice("top-level key", key, ["training"])
+    with reading_toml(path, FORMAT_VERSION) as document:
+        check_keys("top-level", document, ["training"])
         if not isinstance(document.get("training"), dict):
             raise InputError("there is no [training] table")
         return TrainingConfig().replace(**document["training"])

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.errors import InputError, naming
 from meridian_jax.files import write_whole
 from meridian_jax.prompts import Prompt
+from meridian_jax.terminal import ProgressBar
 from meridian_jax.training.config import TrainingConfig
 
 _MOST_HELD_OUT = 32
@@ -79,7 +80,7 @@ def write_responses(
     prompts: Sequence[Prompt],
     settings: TrainingConfig,
     folder: Path,
-    progress: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+    progress: ProgressBar = iter,
 ) -> list[Example]:
     """Decodes what `folder` lacks, and reads it all.
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +12,7 @@ import filelock
 from orbax.checkpoint import v1 as ocp
 
 from meridian_jax.errors import InputError, naming
-from meridian_jax.files import write_whole
-from meridian_jax.measuring.plots import to_svg
+from meridian_jax.files import PathLike, write_whole
 from meridian_jax.models.files import CONFIG
 from meridian_jax.training.history import History
 from meridian_jax.training.learner import TrainState
@@ -60,11 +58,11 @@ class RunFolder:
     def show(self, history: History) -> None:
         """Writes the curves, as numbers and as a picture."""
         write_whole(self.path / "history.json", json.dumps(history.to_json()) + "\n")
-        write_whole(self.path / "curves.svg", to_svg(history.plot()))
+        write_whole(self.path / "curves.svg", history.plot().to_svg())
 
 
 @contextlib.contextmanager
-def holding(out: str | os.PathLike[str], settings: dict[str, Any]) -> Iterator[RunFolder]:
+def holding(out: PathLike, settings: dict[str, Any]) -> Iterator[RunFolder]:
     """Makes the folder, or opens one that was made with the same `settings`."""
     path = Path(out).expanduser().resolve()
     settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))

@@ -4,10 +4,11 @@ import dataclasses
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from meridian_jax.terminal import aligned, printable
+from meridian_jax.display import Tabulated
+from meridian_jax.figures import GRID, INK, Figure
+from meridian_jax.terminal import printable
 
 FORMAT_VERSION = 1
 
@@ -15,7 +16,7 @@ _MOST_POINTS = 100
 
 
 @dataclasses.dataclass
-class History:
+class History(Tabulated):
     """Step n is the drafter after n updates.
 
     Attributes:
@@ -29,14 +30,17 @@ class History:
     held_out: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     calibration_error: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    def __str__(self) -> str:
+    def _rows(self) -> list[list[str]]:
         rows = [["step", "loss", *(f"accepted, {name}" for name in self._domains)]]
         for one in self.held_out:
             lengths = (one["accepted_length"].get(name, np.nan) for name in self._domains)
             loss = self.losses[one["step"]]["loss"]
             rows.append([str(one["step"]), f"{loss:.3f}", *(f"{x:.2f}" for x in lengths)])
+        return rows
+
+    def _notes(self) -> list[str]:
         errors = ", ".join(f"{x:.3f} {when}" for when, x in self.calibration_error.items())
-        return "\n".join(aligned(rows) + [f"Calibration error: {errors}"] * bool(errors))
+        return [f"Calibration error: {errors}"] * bool(errors)
 
     def to_json(self) -> dict[str, Any]:
         """The fields, and a `format_version`."""
@@ -44,11 +48,11 @@ class History:
 
     def plot(self) -> Figure:
         """The loss, in means over neighbouring steps; and the held-out accepted length."""
-        figure = Figure(figsize=(9.6, 3.2), layout="constrained")
+        figure = Figure(3.2)
         left, right = figure.subplots(1, 2)
         spans = np.array_split(np.arange(len(self.losses)), min(len(self.losses), _MOST_POINTS))
         losses = np.array([one["loss"] for one in self.losses])
-        left.plot([x.mean() for x in spans], [losses[x].mean() for x in spans], color="#333333")
+        left.plot([x.mean() for x in spans], [losses[x].mean() for x in spans], color=INK)
         steps = [one["step"] for one in self.held_out]
         lines = [
             right.plot(steps, [x["accepted_length"].get(name) for x in self.held_out], "o-")[0]
@@ -59,9 +63,8 @@ class History:
         for axes, label in ((left, "training loss"), (right, "held-out accepted length")):
             axes.set(xlabel="step", ylabel=label)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-            axes.grid(axis="y", color="#e5e5e5")
-            axes.spines[["top", "right"]].set_visible(False)
-        return figure
+            axes.grid(axis="y", color=GRID)
+        return figure.finished()
 
     @property
     def _domains(self) -> list[str]:

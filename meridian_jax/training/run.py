@@ -15,7 +15,8 @@ from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.drafters.deepspec import export
 from meridian_jax.drafters.deepspec_config import DeepSpecConfig, ThinkingMode
 from meridian_jax.errors import InputError
-from meridian_jax.prompts import Content, Prompt
+from meridian_jax.files import PathLike
+from meridian_jax.prompts import Content, Prompt, as_prompts
 from meridian_jax.training import data, held_out
 from meridian_jax.training.config import TrainingConfig, load_training_config
 from meridian_jax.training.folder import holding
@@ -31,8 +32,8 @@ class NonFiniteLossError(FloatingPointError):
 def train(
     decoder: Decoder,
     prompts: Iterable[Prompt | Content],
-    out: str | os.PathLike[str],
-    config: TrainingConfig | str | os.PathLike[str] | None = None,
+    out: PathLike,
+    config: TrainingConfig | PathLike | None = None,
     *,
     progress: bool = False,
     **settings: Any,
@@ -51,6 +52,7 @@ def train(
         config = load_training_config(config)
     config, pair = (config or TrainingConfig()).replace(**settings), decoder.models
     blueprint, split = Blueprint.of(pair, config), _checked_split(pair, prompts, config)
+    pair.check_memory(drafting=False, training=blueprint.bytes_in_training)
     frozen, bar = blueprint.frozen(), functools.partial(tqdm.tqdm, disable=not progress)
 
     def measure(state: TrainState) -> dict[str, list[Response]]:
@@ -96,11 +98,9 @@ def _checked_split(
     pair: ModelPair, prompts: Iterable[Prompt | Content], config: TrainingConfig
 ) -> data.Split:
     """Makes every job once, so that a faulty prompt shows before any work is done."""
-    if pair.mesh is not None and pair.mesh.is_multi_process:
+    if pair.spans_hosts:
         raise InputError("one process trains, on its own devices")
-    if isinstance(prompts, str):
-        raise InputError(f"expected a list of prompts, not {prompts!r:.80}")
-    split = data.Split.of([p if isinstance(p, Prompt) else Prompt(p) for p in prompts], config)
+    split = data.Split.of(as_prompts(prompts), config)
     found = data.jobs(pair, split.training + split.held_out, config, depth=0, samples=1)
     modes = {job.provenance(request).thinking_mode for job in found for request in job.requests}
     if config.thinking == "mixed" and len(modes) == 1:

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from meridian_jax import memory
 from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.drafters.deepspec import DeepSpecCheckpoint
 from meridian_jax.drafters.deepspec_config import DeepSpecConfig, check_feature_layers
@@ -24,7 +25,7 @@ from meridian_jax.training.config import SHAPE, TrainingConfig
 Named: TypeAlias = dict[str, Any]
 
 _FROZEN = "embed_tokens.weight", "lm_head.weight"
-_FEATURE_LAYERS = 5
+_LAYERS, _BLOCK_SIZE, _MARKOV_RANK, _FEATURE_LAYERS = 5, 7, 256, 5
 _INITIAL_SCALE = 0.02
 
 
@@ -50,9 +51,15 @@ class Blueprint:
         config = dataclasses.replace(init.config, calibration=(), target_name=target.name)
         own = _shape(config)
         for name in SHAPE:
-            if (given := getattr(settings, name)) not in (own[name], getattr(TrainingConfig, name)):
+            if (given := getattr(settings, name)) not in (own[name], None):
                 raise InputError(f"{init.name} has {name} = {own[name]!r}, not {given!r}")
         return cls(config, target, init)
+
+    @property
+    def bytes_in_training(self) -> int:
+        """Of its trained weights, their gradient and AdamW's two moments, all in float32."""
+        shapes = self.config.tensor_shapes()
+        return 16 * memory.count({name: shapes[name] for name in shapes.keys() - _FROZEN})
 
     def frozen(self) -> Named:
         """The target's embedding and head."""
@@ -105,7 +112,9 @@ class _PlainTensors(Tensors):
 
 def _new_config(pair: ModelPair, settings: TrainingConfig) -> DeepSpecConfig:
     """Qwen3 layers of the target's sizes, whatever its family."""
-    target, dspark = pair.checkpoint.config, settings.kind == "dspark"
+    target, dspark = pair.checkpoint.config, settings.kind != "dflash"
+    rank = dspark * (_MARKOV_RANK if settings.markov_rank is None else settings.markov_rank)
+    rotary = (True,) * (settings.layers or _LAYERS)
     spread = np.linspace(1, target.num_layers - 3, _FEATURE_LAYERS).round().astype(int)
     features = settings.feature_layers
     if features is None:
@@ -115,14 +124,14 @@ def _new_config(pair: ModelPair, settings: TrainingConfig) -> DeepSpecConfig:
     absent = "qkv_bias", "attention_out_bias", "mlp_bias", "tied_embeddings"
     qwen3: Named = {"qk_norm": True, **dict.fromkeys(absent, False)}
     return DeepSpecConfig(
-        layers=dataclasses.replace(target, rotary_layers=(True,) * settings.layers, **qwen3),
+        layers=dataclasses.replace(target, rotary_layers=rotary, **qwen3),
         feature_layers=tuple(features),
         target_layers=target.num_layers,
-        block_size=settings.block_size,
+        block_size=settings.block_size or _BLOCK_SIZE,
         mask_token_id=unused if settings.mask_token_id is None else settings.mask_token_id,
-        markov_rank=settings.markov_rank * dspark,
+        markov_rank=rank,
         confidence_head=dspark,
-        confidence_reads_markov=dspark and settings.markov_rank > 0,
+        confidence_reads_markov=rank > 0,
         target_name=pair.checkpoint.name,
     )
 

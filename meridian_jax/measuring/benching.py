@@ -1,7 +1,7 @@
 """Times speculation against plain decoding, on the same prompts and in the same seconds."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from meridian_jax.decoding import Decoder, Options, Response
@@ -9,7 +9,8 @@ from meridian_jax.decoding.job import Job
 from meridian_jax.errors import InputError, check_int
 from meridian_jax.measuring.bench_report import PLAIN, BenchReport, Trial
 from meridian_jax.measuring.rounding import measure_rounding
-from meridian_jax.prompts import Content, Prompt
+from meridian_jax.prompts import Content, Prompt, as_prompts
+from meridian_jax.terminal import ProgressBar
 
 
 def bench(
@@ -19,7 +20,7 @@ def bench(
     *,
     repeats: int = 2,
     rounding: bool = True,
-    progress: Callable[[Sequence[Any]], Iterable[Any]] = iter,
+    progress: ProgressBar = iter,
     **options: Any,
 ) -> BenchReport:
     """Decodes each batch of prompts plainly and in every mode, taking turns a cycle at a time.
@@ -42,8 +43,7 @@ def bench(
     settings = {PLAIN: dataclasses.replace(shared, policy=None, depth=0, strict=False)}
     settings |= {name: Options.from_keywords(**{**options, **m}) for name, m in modes.items()}
 
-    given = [prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts]
-    if not given:
+    if not (given := as_prompts(prompts)):
         raise InputError("bench needs at least one prompt")
     checked = [Job(decoder.models, given, mode) for mode in settings.values()]
     named = [Prompt(p.content, r.id) for p, r in zip(given, checked[0].requests, strict=True)]

@@ -1,0 +1,78 @@
+"""A response for the eye: its tokens by where they came from, and the schedule along it."""
+
+import itertools
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from meridian_jax import display
+from meridian_jax.decoding.response import Response
+from meridian_jax.figures import COLOURS, INK, Figure
+from meridian_jax.scheduler import GuardStatus
+
+_SOURCES = {  # the style of a token, and its key
+    "drafted": ("background:#bfe8d9", "drafted, and accepted"),
+    "corrected": ("background:#fbd9a0;border-bottom:2px solid #b36b00", "corrected"),
+    "own": ("background:#f0f0f0", "the target's, with no draft to correct"),
+}
+_ACCEPTED, _REJECTED = "#009E73", "#F3C06B"
+_GUARD = {GuardStatus.PAUSED: "#d9d9d9", GuardStatus.BYPASSED: "#d9b3cb"}
+
+
+def to_html(response: Response) -> str:
+    """The coloured text, the plot and the summary."""
+    keys = [
+        display.span(f" {key} ", f"{style};margin-right:8px") for style, key in _SOURCES.values()
+    ]
+    parts = [display.block(keys, "font-size:12px")]
+    for phase, run in itertools.groupby(_tokens(response), key=lambda token: token[0]):
+        style = f"border-left:4px solid {COLOURS[phase]};padding-left:10px;font:13px/1.7 monospace"
+        parts.append(display.block([span for _, span in run], style))
+    if response.cycles:
+        parts.append(display.image(plot(response).to_svg()))
+    notes = (f"{name.capitalize()}: {line}" for name, line in response.summary_lines().items())
+    return display.card(*parts, *map(display.note, notes))
+
+
+def plot(response: Response) -> Figure:
+    """A bar for each cycle, as wide as its tokens, over a strip of each token's phase."""
+    figure, cycles, tokens = Figure(2.7), response.cycles, len(response.token_ids)
+    top, strip = figure.subplots(2, sharex=True, height_ratios=[8, 1])
+    edges = np.cumsum([1, *(cycle.committed for cycle in cycles)])
+    keys: list[Artist] = []
+    for name, colour, heights in (
+        ("accepted", _ACCEPTED, [cycle.accepted for cycle in cycles]),
+        ("rejected", _REJECTED, [cycle.proposed for cycle in cycles]),
+    ):
+        keys.append(top.stairs(heights, edges, fill=True, fc=colour, label=name, zorder=-len(keys)))
+    depths = [cycle.depth for cycle in cycles]
+    keys.append(top.stairs(depths, edges, baseline=None, color=INK, label="depth wanted"))
+    ceiling = max([1, *depths, *(cycle.proposed for cycle in cycles)]) + 0.5
+    for status, colour in _GUARD.items():
+        if any(held := [ceiling * (cycle.guard == status) for cycle in cycles]):
+            name = status.name.lower()
+            keys.append(top.stairs(held, edges, fill=True, fc=colour, label=name, zorder=-2))
+    for phase in dict.fromkeys(response.token_phases):
+        strip.stairs(np.equal(response.token_phases, phase) * 1, fill=True, fc=COLOURS[phase])
+        keys.append(Patch(color=COLOURS[phase], label=phase))
+    top.set(ylabel="drafts a cycle", ylim=(-0.05, ceiling), xlim=(0, max(tokens, 1)))
+    top.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    top.tick_params(bottom=False)
+    strip.set(xlabel="token of the response", ylim=(0, 1), yticks=[0.5], yticklabels=["phase"])
+    return figure.finished(keys, columns=7)
+
+
+def _tokens(response: Response) -> list[tuple[str, str]]:
+    """Each one's phase and HTML."""
+    tips = ["from prefill"] + [
+        f"cycle {index}: depth {cycle.depth}, {cycle.accepted} of {cycle.proposed} accepted"
+        for index, cycle in enumerate(response.cycles)
+        for _ in range(cycle.committed)
+    ]
+    columns = response.token_phases, response.token_texts, response.token_sources, tips
+    return [
+        (phase, display.span(text, _SOURCES[source][0], f"{source}; {phase}; {tip}"))
+        for phase, text, source, tip in zip(*columns, strict=False)
+    ]
