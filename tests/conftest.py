@@ -63,3 +63,12 @@ def no_loading(monkeypatch):
     monkeypatch.setattr(
         "meridian_jax.models.Checkpoint.load", lambda *_: pytest.fail("weights were loaded")
     )
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, text):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / name
+
+    return save

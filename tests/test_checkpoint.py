@@ -123,3 +123,19 @@ def test_a_failed_download_names_the_id(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     with pytest.raises(InputError, match=r"'some/model' is not a folder.*no connection"):
         Checkpoint.open("some/model")
+
+
+def test_without_a_generation_config_the_models_config_has_the_sampling(edited):
+    folder = edited(do_sample=True, temperature=0.5, eos_token_id=3)
+    (folder / "generation_config.json").unlink()
+    generation = Checkpoint.open(folder).generation
+    assert (generation["temperature"], generation["eos_token_id"]) == (0.5, 3)
+
+
+def test_a_broken_transfer_is_one_message(monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("the connection\nbroke")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fail)
+    with pytest.raises(InputError, match="did not download: the connection broke"):
+        Checkpoint.open("some/model")

@@ -1,12 +1,13 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from meridian_jax import Decoder
-from meridian_jax.cli.main import main
+from meridian_jax.cli.main import _COMMANDS, main
 from meridian_jax.scheduler import save_costs
 from tests.toys import RECORDED, THINKER, made_up_table
 
@@ -30,7 +31,9 @@ def test_generate_streams_the_text_and_then_reports(capsys):
 
 
 def test_json_is_one_object_a_line_in_prompt_order(capsys, prompts, tmp_path):
-    (tmp_path / "flags").write_text("\n".join([*GUARDED, "--json", "--samples=2", "--logprobs"]))
+    (tmp_path / "flags").write_text(
+        "\r\n".join(["\ufeff# mine", *GUARDED, "--json", "--samples=2", "--logprobs"])
+    )
     assert (
         main(["generate", f"--flagfile={tmp_path}/flags", f"--prompts={prompts}", "--rows=2"]) == 0
     )
@@ -125,6 +128,23 @@ def test_a_cut_off_drafter_is_refused_before_the_target_loads(capsys, no_loading
     weights.write_bytes(weights.read_bytes()[:-9])
     message = refusal(capsys, "generate", *TINY, "--prompt=a", f"--drafter={weights.parent}")
     assert f"{weights}: the file is cut off" in message
+
+
+def test_the_overview_imports_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "meridian_jax", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "generate  Decode" in done.stdout
+    assert not {"jax", "numpy", "transformers"} & set(done.stderr.split())
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_each_commands_help_has_an_example_of_its_own_flags(capsys, name):
+    assert main([name, "--help"]) == 0
+    example, listed = re.search(
+        f"Example: meridian {name} (.*)((?s:.*))", capsys.readouterr().out
+    ).groups()
+    assert (used := re.findall(r"--(\w+)", example))
+    assert all(re.search(rf"--(\[no\])?{flag}:", listed) for flag in used)
 
 
 def test_help_lists_a_commands_own_flags(capsys):

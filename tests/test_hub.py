@@ -21,6 +21,7 @@ def test_float32_matches_transformers():
     assert (found.prompt_ids, found.token_ids) == (RECORDED["prompt_ids"], RECORDED["greedy_ids"])
     assert found.logprobs == pytest.approx(RECORDED["logprobs"], abs=1e-3)
     assert sum(cycle.accepted for cycle in found.cycles) > 0
+    assert found.text == decoder.models.tokenizer.decode(found.token_ids)
 
 
 def test_the_command_in_bfloat16_with_the_model_drafting_for_itself():

@@ -27,7 +27,7 @@ class Checkpoint(Files):
 
     Attributes:
       config: the architecture.
-      generation: generation_config.json, with config.json's stop tokens if it has none.
+      generation: generation_config.json. config.json stands in for it, or for its stop tokens.
     """
 
     config: ModelConfig
@@ -40,7 +40,7 @@ class Checkpoint(Files):
         raw = files.json(CONFIG)
         with naming(f"{files.name}: {CONFIG}"):
             config = ModelConfig.from_hf(raw)
-        generation = files.json(_GENERATION) if (files.folder / _GENERATION).exists() else {}
+        generation = files.json(_GENERATION) if (files.folder / _GENERATION).exists() else {**raw}
         if generation.get("eos_token_id") is None:
             generation["eos_token_id"] = raw.get("eos_token_id")
         return cls(files.name, files.folder, files.revision, config, generation)

@@ -19,7 +19,13 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# By name, since offline the hub client refuses a cache that lacks any file that a pattern matches.
+_SMALL_FILES = [
+    *(CONFIG, "generation_config.json", _INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +95,7 @@ def read_tensor(path: Path, name: str, part: Part = ()) -> np.ndarray:
 def _download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Those of a proxy or a broken transfer have no narrower base.
         cause = " ".join(str(error).split())
         raise InputError(f"{repo!r} is not a folder, and did not download: {cause}") from error
     return Path(folder)

@@ -1,15 +1,16 @@
-"""The files that users write: TOML settings and prompts."""
+"""The TOML settings that users write."""
 
 import datetime
 from pathlib import Path
 
 import pytest
 
-from meridian_jax import InputError, Options, Prompt, SpeculationConfig, load_config, read_prompts
+import meridian_jax
+from meridian_jax import InputError, Options, SpeculationConfig, load_config
 from meridian_jax.decoding.pair import DEFAULT_PAIR_CPU_DEPTH
 from meridian_jax.scheduler import Uncalibrated
 
-CONFIGS = Path(__file__).parent.parent / "configs"
+CONFIGS = Path(meridian_jax.__file__).parent / "configs"
 PRIOR = """\
 [speculation]
 baseline_proposal_len = 4
@@ -22,15 +23,6 @@ target_model = "some/model"
 thinking_mode = true
 recorded_on = 2026-12-25
 """
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(name, text):
-        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
-        return tmp_path / name
-
-    return save
 
 
 def test_the_examples_load_and_hold_no_rate():
@@ -82,7 +74,7 @@ def test_each_of_the_seven_keys_of_a_prior_is_required(saved, line):
     ],
 )
 def test_a_bad_config_names_the_file_and_the_cause(saved, text, message):
-    with pytest.raises(InputError, match=rf"a\.toml: .*({message})"):
+    with pytest.raises(InputError, match=rf"a\.toml.*({message})"):
         load_config(saved("a.toml", text))
 
 
@@ -100,41 +92,14 @@ def test_options_override_the_file(saved):
     assert config.acceptance_prior.output == 0.5
 
 
-def test_prompts_in_json_lines(saved):
-    lines = [
-        '\ufeff{"turns": ["a\u2028é", "later"], "extra": 1}',
-        "",
-        '{"question": "b", "id": 7}',
-        '{"prompt": [1, 2]}',
-        '{"messages": [{"role": "user", "content": "c"}]}',
-    ]
-    assert read_prompts(saved("set.jsonl", "\r\n".join(lines))) == [
-        Prompt("a\u2028é", "set:0"),
-        Prompt("b", "7"),
-        Prompt([1, 2], "set:2"),
-        Prompt([{"role": "user", "content": "c"}], "set:3"),
-    ]
+def test_a_packaged_config_goes_by_its_name_unless_a_file_has_it(saved, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    assert load_config("fixed").policy == "fixed"
+    saved("fixed", "[speculation]\npolicy = 'adaptive'")
+    assert load_config("fixed").policy == "adaptive"
 
 
-def test_prompts_in_text(saved):
-    assert read_prompts(saved("s.txt", "a\r\n\r\n{b}")) == [
-        Prompt("a", "s:0"),
-        Prompt("{b}", "s:1"),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('{"prompt": "a"}\n\n{"prompt": "b', "line 3: not JSON"),
-        ('{"prompt": "a", "question": "b"}', "line 1: .*exactly one of"),
-        ('{"turns": "a"}', "line 1: turns"),
-        ('{"prompt": ""}', "line 1: the prompt is empty"),
-        ('{"messages": [{"role": "user"}]}', "line 1: .*'content'"),
-        (b"\xff\xfe{", "utf-8"),
-        ("\n", "holds no prompt"),
-    ],
-)
-def test_a_bad_prompt_file_names_the_line(saved, text, message):
-    with pytest.raises(InputError, match=rf"a\.jsonl.*{message}"):
-        read_prompts(saved("a.jsonl", text))
+def test_a_faulty_key_is_named_with_its_line(saved):
+    text = "# polcy\r\n[speculation]\r\n\r\npolcy = 'fixed'"
+    with pytest.raises(InputError, match=r"a\.toml, line 4: .*did you mean 'policy'"):
+        load_config(saved("a.toml", text))
