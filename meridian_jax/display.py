@@ -71,7 +71,7 @@ def block(parts: Sequence[str], style: str = "") -> str:
 def image(svg: str) -> str:
     """As an image, which a notebook keeps even where it strips markup."""
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-    return f'<img alt="A plot" src="{source}" style="display:block;max-width:100%">'
+    return f'<img alt="A plot" src="{source}" style="display:block;max-width:100%;margin:8px 0">'
 
 
 def _row(tag: str, cells: Sequence[str], style: str = "") -> str:

@@ -7,9 +7,8 @@ import socket
 import huggingface_hub  # noqa: F401  It must find its own cache before XDG_CACHE_HOME moves.
 import jax
 import pytest
-import safetensors.numpy
 
-from tests.toys import THINKER
+from tests.toys import THINKER, cut_to_layers
 
 # Compiling is most of the suite's time. Commands run in a subprocess are still fully optimised.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -46,15 +45,9 @@ def edited(tmp_path):
 
 
 @pytest.fixture
-def first_layers(edited):
+def first_layers(tmp_path):
     """A poor drafter: the target's first two layers."""
-    path = edited(num_hidden_layers=2, layer_types=None) / "model.safetensors"
-    dropped = tuple(f"model.layers.{index}." for index in range(2, 6))
-    tensors = safetensors.numpy.load_file(path)
-    safetensors.numpy.save_file(
-        {k: v for k, v in tensors.items() if not k.startswith(dropped)}, path
-    )
-    return path.parent
+    return cut_to_layers(tmp_path / "first_layers", 2)
 
 
 @pytest.fixture

@@ -254,7 +254,9 @@ def test_a_replay_gives_the_cycles_of_a_live_run(model_drafts, first_layers, tmp
 def test_the_command_replays_the_manuals_policy_and_is_stamped(tmp_path, capsys):
     replay_of(tmp_path, [[0.8] * 40] * 3, costs())
     save_costs(CostTable(Synthetic("round numbers"), {}, [costs()]), tmp_path / "costs.toml")
-    (tmp_path / "mine.py").write_text(examples("docs/replay.md").partition("# With")[0])
+    (tmp_path / "mine.py").write_text(
+        examples("docs/replay.md").partition("from meridian_jax import Replay")[0]
+    )
     command = ["replay", f"{tmp_path}/trace.jsonl", f"--costs={tmp_path}/costs.toml", "--json"]
     assert (
         main([*command, f"--policy={tmp_path}/mine.py:policy", f"--plot_out={tmp_path}/p.svg"]) == 0

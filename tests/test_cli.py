@@ -155,7 +155,8 @@ def test_help_lists_a_commands_own_flags(capsys):
 
 
 @pytest.mark.slow
-def test_a_second_process_finds_its_programs_on_disk(tmp_path):
+def test_a_second_process_finds_its_programs_on_disk(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     command = [
         sys.executable,
         "-m",
@@ -167,6 +168,7 @@ def test_a_second_process_finds_its_programs_on_disk(tmp_path):
     ]
     settings = {
         "XDG_CACHE_HOME": str(tmp_path),
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_LOG_COMPILES": "1",
     }

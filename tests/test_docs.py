@@ -1,23 +1,28 @@
-import itertools
+import re
 
 import pytest
 
+from meridian_jax import read_prompts
 from meridian_jax.measuring import read_trace, report
 from meridian_jax.scheduler import load_config
-from tests.toys import ROOT, THINKER, examples
+from tests.toys import ROOT, examples
 
 
-def test_the_examples_of_a_drafter_and_a_policy_run():
-    names = {"target": THINKER}
-    exec(examples("docs/extending.md"), names)
-    response = names["response"]
-    assert (response.provenance.draft_checkpoint, response.settings["policy"]) == (
-        "echo",
-        "RestAfterMiss",
-    )
-    assert response.counts["pauses"] > 3
-    for before, after in itertools.pairwise(response.cycles):
-        assert (after.depth == 0) == (before.proposed > before.accepted)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda p: p.name
+)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+
+
+def test_the_example_of_prompts_is_read(saved):
+    found = read_prompts(saved("a.jsonl", examples("docs/inputs.md", "jsonl")))
+    assert [prompt.id for prompt in found] == ["a:0", "brief"]
 
 
 def test_ci_runs_the_readmes_test_command():

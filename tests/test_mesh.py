@@ -18,7 +18,7 @@ from meridian_jax.decoding import sharding
 from meridian_jax.mesh import make_mesh
 from meridian_jax.models import Checkpoint
 from tests.test_models import recording
-from tests.toys import DATA, RECORDED, THINKER, column
+from tests.toys import DATA, RECORDED, THINKER, column, examples
 
 PROMPTS = [case["prompt"] for case in RECORDED[:3]]
 
@@ -83,18 +83,25 @@ def test_a_mesh_gives_the_tokens_and_cycles_of_one_device(model_drafts, options,
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_recorded_tokens_and_one_prints(first_layers):
+def test_two_processes_give_the_recorded_tokens_and_one_prints(first_layers, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, "-m", "meridian_jax", "generate", f"--target={THINKER}", "--json"]
+    example = (
+        examples("docs/devices.md", "sh").replace("\\\n", "").replace("first-host:1234", address)
+    )
+    [words] = [line.split()[1:] for line in example.splitlines() if "--coordinator" in line]
+    (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, PROMPTS)))
+    command = [sys.executable, "-m", "meridian_jax", *words, f"--target={THINKER}"]
     command += [f"--drafter={first_layers}", "--dtype=float32", "--temperature=0", "--depth=1"]
-    command += ["--mesh=2x2", "--batch_size=2", f"--coordinator={address}", "--num_processes=2"]
-    command += [f"--prompt={prompt}" for prompt in PROMPTS]
-    env = {k: v for k, v in os.environ.items() if "proxy" not in k.lower()}
+    env = {k: v for k, v in os.environ.items() if not re.search("proxy|_cache_dir", k.lower())}
     env |= {"JAX_NUM_CPU_DEVICES": "2", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     processes = [
         subprocess.Popen(
-            [*command, f"--process_id={i}"], stdout=subprocess.PIPE, text=True, env=env
+            [*command, f"--process_id={i}"],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=env,
+            cwd=tmp_path,
         )
         for i in range(2)
     ]

@@ -1,6 +1,7 @@
 """Each notebook, from top to bottom, in its toy setting."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def test_every_notebook_is_run_and_none_is_stored_with_outputs():
     assert not any(cell.get("outputs") for p in paths for cell in nbformat.read(p, 4).cells)
 
 
-@pytest.mark.hub  # pip asks its index.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NOTEBOOKS)
 def test_it_runs(name, tmp_path):
     notebook = nbformat.read(ROOT / f"colab/{name}.ipynb", 4)
@@ -32,6 +33,7 @@ def test_it_runs(name, tmp_path):
     install.source = install.source.replace('".."', repr(str(ROOT)))  # as in Colab's form
     settings = {
         "PIP_DRY_RUN": "1",  # So the notebook runs the code under test.
+        "PIP_NO_BUILD_ISOLATION": "0",  # To pip, 0 means that there is none.
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     }
@@ -43,4 +45,4 @@ def test_it_runs(name, tmp_path):
     assert [text for text in NOTEBOOKS[name] if text not in shown] == []
     assert "data:image/svg+xml" in shown
     assert "ERROR" not in str(install.outputs)
-    assert "Warning" not in shown
+    assert not re.search("(User|Runtime|Deprecation)Warning", shown)

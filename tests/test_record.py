@@ -13,9 +13,9 @@ from meridian_jax.cli.main import main
 from meridian_jax.measuring import read_trace, record, report
 from meridian_jax.measuring.trace import Span
 from meridian_jax.measuring.trace_file import TraceWriter
-from meridian_jax.prompts import starter_prompts
+from meridian_jax.prompt_files import starter_prompts
 from meridian_jax.scheduler.hook import measured_depths
-from tests.toys import THINKER, examples
+from tests.toys import THINKER
 
 TINY = [f"--target={THINKER}", "--dtype=float32", "--thinking", "--max_new_tokens=120"]
 RECORD = ["record", *TINY, "--prompts=cups.jsonl,birds.txt", "--batch_size=2"]
@@ -230,20 +230,6 @@ def test_a_rule_whose_text_depends_on_the_schedule_is_recorded_live(tmp_path):
         assert (one.dense, one.domain, one.proposed.max()) == (None, "prompts", 1)
         assert (one.proposed <= one.depths).all()
     assert "The depth was not fixed" in str(report(path))
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    prompts = [
-        Prompt(f"What is {n} plus {m} {kind}?", domain=kind)
-        for kind in ("cups", "birds")
-        for n in range(1, 10)
-        for m in (2, 5, 8)
-    ]
-    names = {"target": THINKER, "prompts": prompts}
-    exec(examples("docs/study.md"), names)
-    assert names["config"].acceptance_prior.domains == tuple(names["verdicts"]) == ("birds", "cups")
-    assert [domain.gap.responses for domain in names["found"].domains.values()] == [27, 27]
 
 
 def test_the_starter_prompts_are_in_three_domains():

@@ -4,12 +4,14 @@ import dataclasses
 import datetime
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import safetensors.numpy
 
 from meridian_jax import provenance
 from meridian_jax.decoding import Request, Sampling
@@ -50,6 +52,19 @@ def made_up_table(decoder, batch_size=1):
     origin = decoder.models.provenance(GREEDY, "coupled", thinking=False)
     costs = dataclasses.replace(COSTS, batch_size=batch_size)
     return CostTable(origin, decoder.models.setup(strict=False), [costs])
+
+
+def cut_to_layers(folder, layers):
+    """A copy of the toy with only its first layers."""
+    shutil.copytree(THINKER, folder)
+    config = json.loads((THINKER / "config.json").read_text())
+    config |= {"num_hidden_layers": layers, "layer_types": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    dropped = tuple(f"model.layers.{index}." for index in range(layers, 6))
+    tensors = safetensors.numpy.load_file(THINKER / "model.safetensors")
+    kept = {name: x for name, x in tensors.items() if not name.startswith(dropped)}
+    safetensors.numpy.save_file(kept, folder / "model.safetensors")
+    return folder
 
 
 class Markov(NamedTuple):

@@ -17,8 +17,9 @@ _SOURCES = {  # the style of a token, and its key
     "corrected": ("background:#fbd9a0;border-bottom:2px solid #b36b00", "corrected"),
     "own": ("background:#f0f0f0", "the target's, with no draft to correct"),
 }
+_GAP = ";border-right:1px solid #fff"  # between tokens
 _ACCEPTED, _REJECTED = "#009E73", "#F3C06B"
-_GUARD = {GuardStatus.PAUSED: "#d9d9d9", GuardStatus.BYPASSED: "#d9b3cb"}
+_GUARD = {GuardStatus.PAUSED: "#e2e2e2", GuardStatus.BYPASSED: "#ecd5e3"}
 
 
 def to_html(response: Response) -> str:
@@ -73,6 +74,6 @@ def _tokens(response: Response) -> list[tuple[str, str]]:
     ]
     columns = response.token_phases, response.token_texts, response.token_sources, tips
     return [
-        (phase, display.span(text, _SOURCES[source][0], f"{source}; {phase}; {tip}"))
+        (phase, display.span(text, _SOURCES[source][0] + _GAP, f"{source}; {phase}; {tip}"))
         for phase, text, source, tip in zip(*columns, strict=False)
     ]
