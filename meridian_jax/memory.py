@@ -26,6 +26,8 @@ def check_fits(name: str, needs: Mapping[str, int], mesh: Mesh | None, advice: s
     else:
         where, copies = f"each {devices[0].device_kind}", 1
         held = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    if devices[0].platform == "gpu":
+        advice += ". JAX takes 75% of a GPU, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise"
     if (total := copies * sum(needs.values())) > held:
         parts = ", ".join(f"{_size(copies * n)} for {use}" for use, n in needs.items() if n)
         raise InputError(

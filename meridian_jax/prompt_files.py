@@ -18,6 +18,7 @@ _Records: TypeAlias = Iterator[tuple[int, object]]  # each with the line that it
 
 _TEXT_KEYS, _LIST_KEYS = ("prompt", "question"), ("turns", "messages")
 _KEYS = _TEXT_KEYS + _LIST_KEYS
+_CHAT_START = re.compile(r"""\[\{["'](role|content)["']:""")
 _VALUE_START, _SCANNER = re.compile(r"[^\s,]"), json.JSONDecoder()
 
 
@@ -71,10 +72,11 @@ def _json_values(text: str, path: Path) -> _Records:
 
 
 def _rows(text: str, path: Path) -> _Records:
-    """Cells are divided as the header's are: by commas, semicolons or tabs."""
-    divider = re.search("[,;\t]", text.lstrip().partition("\n")[0])
+    """Cells are divided as the header's are: by commas, semicolons or tabs, perhaps with a space."""
+    top = text.lstrip().partition("\n")[0]
+    divider = max(",;\t", key=lambda d: any(c.strip(' "').lower() in _KEYS for c in top.split(d)))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    dialect: Json = {"delimiter": divider[0] if divider else ",", "skipinitialspace": True}
+    dialect: Json = {"delimiter": divider, "skipinitialspace": f"{divider} " in top}
     reader, header, line = csv.reader(io.StringIO(text), strict=True, **dialect), list[str](), 1
     try:
         for cells in reader:
@@ -107,6 +109,8 @@ def _row(header: list[str], cells: list[str]) -> Json:
             "a divider or a line break in double quotes"
         )
     record: Json = {name: cell for name, cell in zip(header, cells, strict=True) if cell.strip()}
+    if chats := [key for key in _TEXT_KEYS if _CHAT_START.match(record.get(key, ""))]:
+        raise InputError(f"its {chats[0]} looks like a chat; put that under messages, as JSON")
     for key in record.keys() & _LIST_KEYS:
         with naming(f"a cell of {key} must be JSON"):
             record[key] = parse_json(record[key])
@@ -137,6 +141,8 @@ def _content_and_id(record: object) -> tuple[Any, str | None]:
         hint = misspelt(_KEYS, (key for key in record if key not in _KEYS))
         raise InputError(f"it has nothing under any of {', '.join(_KEYS)}{hint}")
     content = record[keys[0]]
+    if keys == ["messages"] and not isinstance(content, list):
+        raise InputError(f"messages must be a list, not {content!r:.80}")
     if keys == ["turns"]:  # Later turns answer a response that does not exist yet.
         if not (isinstance(content, list) and content and isinstance(content[0], str)):
             raise InputError("turns must be a list of texts")

@@ -1,5 +1,6 @@
 """Text for a terminal."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -15,4 +16,9 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def printable(text: str) -> str:
     """With line breaks and terminal codes spelt out, so that a user's text stays text."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or _is_of_a_script(c) else ascii(c)[1:-1] for c in text)
+
+
+def _is_of_a_script(character: str) -> bool:
+    """Spaces and joiners are. Marks that turn the direction of what follows are not."""
+    return unicodedata.category(character) == "Zs" or character in "\u200c\u200d"

@@ -8,13 +8,13 @@ import pytest
 
 from meridian_jax import InputError, Prompt, read_prompts
 
-TEXTS = ['Say "hi", then; stop', "两行\nof text\u2028here", "[1, 2]"]
+TEXTS = ['Say "hi", then; stop', "两行\nof text\u2028here", "  [1, 2]"]
 RECORDS = [{"prompt": text, "answer": {"a": [1]}, "messages": None} for text in TEXTS]
 
 
 def table(divider):
     file = io.StringIO()
-    rows = [["", " Question", "answer"], ["", "", ""], *([i, t, "x"] for i, t in enumerate(TEXTS))]
+    rows = [["", "Question ", "answer"], ["", "", ""], *([i, t, "x"] for i, t in enumerate(TEXTS))]
     csv.writer(file, delimiter=divider, lineterminator="\n").writerows(rows)
     return file.getvalue()
 
@@ -48,6 +48,11 @@ def test_each_key_and_an_id(saved):
     assert read_prompts(saved("s.json", json.dumps([*records, {"messages": chat}]))) == wanted
     cell = json.dumps(chat).replace('"', '""')
     assert read_prompts(saved("s.csv", f'id,messages\nx,"{cell}"')) == [Prompt(chat, "x")]
+
+
+@pytest.mark.parametrize("text", ['n, prompt\n1, "a, b"', "Score, max;prompt\n1,5;a, b"])
+def test_the_header_shows_how_cells_are_divided(saved, text):
+    assert read_prompts(saved("s.csv", text)) == [Prompt("a, b", "s:0")]
 
 
 def test_text_has_one_prompt_a_line(saved):
@@ -86,6 +91,8 @@ def test_a_cell_may_be_longer_than_pythons_default_limit(saved):
         ("a.csv", 'prompt\na\n"b\nc', "line 3: a quote"),
         ("a.csv", "id,prompt\n1,", "line 2: it has nothing"),
         ("a.csv", "turns\n['a']", "line 2: a cell of turns must be JSON"),
+        ("a.csv", "prompt\n\"[{'role': 'user'}]\"", "line 2: its prompt looks like a chat"),
+        ("a.jsonl", '{"messages": "[]"}', "line 1: messages must be a list"),
         ("a.xlsx", "a", "use one of .jsonl"),
     ],
     ids=lambda value: f"{value!a:.30}",

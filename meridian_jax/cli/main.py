@@ -4,6 +4,7 @@ import errno
 import importlib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -66,7 +67,9 @@ def _run(arguments: list[str]) -> int:
         print(_usage(command, values))
         return 0
     try:
-        _, *extra = values(_without_marks(values.read_flags_from_files(arguments)))
+        _, *extra = values(
+            [*map(_with_home, _without_marks(values.read_flags_from_files(arguments)))]
+        )
     except UnicodeDecodeError as error:
         raise InputError(f"--flagfile is not UTF-8 text: {error}") from error
     if extra and not getattr(command, "TAKES_FILES", False):
@@ -79,6 +82,13 @@ def _without_marks(arguments: list[str]) -> list[str]:
     comments = "\ufeff#", "\ufeff//"
     kept = (one for one in arguments if one != "\ufeff" and not one.startswith(comments))
     return [one.removeprefix("\ufeff") for one in kept]
+
+
+def _with_home(argument: str) -> str:
+    """A shell leaves the `~` of a path that follows `=` or a comma."""
+    if not re.match(r"--(prompts|config|costs|provenance|policy|\w*out)=", argument):
+        return argument
+    return re.sub("(?<=[=,])~(?=/)", lambda _: os.path.expanduser("~"), argument)
 
 
 def _module(command: str) -> ModuleType:

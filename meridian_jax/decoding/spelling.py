@@ -6,6 +6,7 @@ from typing import TypeAlias
 Decode: TypeAlias = Callable[[tuple[int, ...]], str]
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # how the first bytes of a character decode
+_MOST_HELD = 32  # Only bytes that are no text stay unfinished for so long.
 
 
 class Spelling:
@@ -30,7 +31,7 @@ class Spelling:
         """Reads one more."""
         self._held += (token,)
         self.pieces.append("")
-        if not self._decode(self._held).endswith(_UNFINISHED):
+        if len(self._held) == _MOST_HELD or not self._decode(self._held).endswith(_UNFINISHED):
             self.flush()
 
     def flush(self) -> None:

@@ -65,7 +65,7 @@ def _parse(document: Json) -> SpeculationConfig:
             table[name] = kind(**table[name])
     if "acceptance_prior" in table:
         table["acceptance_prior"] = _parse_prior(_table(table, "acceptance_prior"))
-    if isinstance(most := table.get("max_proposal_len"), int):
+    if type(most := table.get("max_proposal_len")) is int and most >= 0:
         table.setdefault(
             "baseline_proposal_len", min(SpeculationConfig.baseline_proposal_len, most)
         )
