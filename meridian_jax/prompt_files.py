@@ -72,7 +72,7 @@ def _json_values(text: str, path: Path) -> _Records:
 
 
 def _rows(text: str, path: Path) -> _Records:
-    """Cells are divided as the header's are: by commas, semicolons or tabs, perhaps with a space."""
+    """Cells are divided as the header's are: by commas, semicolons or tabs, spaced or not."""
     top = text.lstrip().partition("\n")[0]
     divider = max(",;\t", key=lambda d: any(c.strip(' "').lower() in _KEYS for c in top.split(d)))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))

@@ -110,6 +110,11 @@ def test_a_prompt_past_the_context_is_named_by_its_file_and_line(capsys, no_load
     )
 
 
+def test_a_tilde_in_a_path_is_the_home_folder(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert f"{tmp_path}/absent.txt" in refusal(capsys, "generate", "--prompts=~/absent.txt")
+
+
 def test_a_misspelt_command_gets_a_suggestion(capsys):
     assert "did you mean 'generate'" in refusal(capsys, "generat")
 

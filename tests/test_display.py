@@ -12,7 +12,7 @@ from meridian_jax.decoding.spelling import Spelling
 from meridian_jax.scheduler import Basis, GuardStatus
 from tests.toys import MADE_UP_ORIGIN, THINKER
 
-NASTY = '</span><script>alert(1)</script> "$x$" &amp;'
+NASTY = '</span><script>alert(1)</script> "$x$" &amp; 👩\u200d💻\u3000'
 
 
 class Page(html.parser.HTMLParser):

@@ -21,10 +21,10 @@ from tests.toys import DATA, ROOT, THINKER, cut_to_layers
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 SMALL = {  # Later flags win.
     "generate": "--max_new_tokens=8 --policy=guarded --depth=1",
-    "bench": "--max_new_tokens=8 --repeats=1 --rows=1",
+    "bench": "--max_new_tokens=8 --repeats=1 --rows=1 --policy=guarded",
     "profile": "--repeats=1",
     "record": "--max_new_tokens=160 --rows=27",
-    "train": "--steps=1 --accumulation=1 --anchors=4 --max_new_tokens=16 --held_out=2",
+    "train": "--steps=1 --accumulation=1 --anchors=4 --max_new_tokens=8 --held_out=2",
 }
 ELSEWHERE = {
     "python3.12 -m venv": "in .ci/run",
@@ -37,14 +37,20 @@ def blocks(page):
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    """One layer compiles soonest, and serves wherever the text does not matter."""
-    small = cut_to_layers(tmp_path_factory.mktemp("manual") / "small", 1)
+def small(tmp_path_factory):
+    return cut_to_layers(tmp_path_factory.mktemp("manual") / "small", 1)
+
+
+@pytest.fixture
+def models(small, page):
+    """One layer compiles soonest. A prior needs the whole toy, and so does its own drafter."""
+    whole = THINKER if page in ("README.md", "docs/study.md", "docs/drafters.md") else small
     return {
         "HuggingFaceTB/SmolLM2-1.7B-Instruct": small,
         "HuggingFaceTB/SmolLM2-135M-Instruct": small,
-        "HuggingFaceTB/SmolLM3-3B": THINKER,
-        "Qwen/Qwen3-4B": THINKER,
+        "HuggingFaceTB/SmolLM3-3B": whole,
+        "Qwen/Qwen3-4B": whole,
+        "tests/data/thinker": small,
         "deepseek-ai/dspark_qwen3_4b_block7": DATA / "dspark",
     }
 
@@ -54,10 +60,9 @@ def folder(models, tmp_path, monkeypatch):
     """A user's, with prompt files. A folder that has a hub id's name takes its place."""
     monkeypatch.chdir(tmp_path)
     for name, toy in models.items():
-        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).symlink_to(toy)
     shutil.copytree(ROOT / "studies", "studies")
-    Path("tests").symlink_to(ROOT / "tests")
     for name in ("questions", "maths", "code", "gsm8k", "mbpp", "mt-bench"):
         sums = [f"What is {a} plus {b} cups?" for a in range(1, 10) for b in range(1, 10)]
         count = 4 if name in ("questions", "mbpp", "mt-bench") else 27
@@ -67,11 +72,11 @@ def folder(models, tmp_path, monkeypatch):
     starters = read_prompts("maths.jsonl") + read_prompts("code.jsonl")
     monkeypatch.setattr("meridian_jax.cli.record.starter_prompts", lambda rows: starters)
     config = Checkpoint.open(models["HuggingFaceTB/SmolLM2-135M-Instruct"]).config
-    for name, small in (
+    for name, quick in (
         ("bench_kernels", functools.partial(bench_kernels, [1], vocab_size=50, repeats=1)),
         ("bench_steps", functools.partial(bench_steps, config=config, context=9, repeats=1)),
     ):
-        monkeypatch.setattr(f"meridian_jax.cli.bench.{name}", small)
+        monkeypatch.setattr(f"meridian_jax.cli.bench.{name}", quick)
 
 
 def run_shell(script):
@@ -84,7 +89,9 @@ def run_shell(script):
         exact = any(flag.startswith(("--kernels", "--costs")) for flag in flags)
         small = "" if exact else SMALL.get(command, "")
         if command == "train" and not any(flag.startswith("--init") for flag in flags):
-            small += " --layers=1"
+            small += " --layers=1 --block_size=1"
+        if command == "record" and Path(place).name == "toy":
+            small += " --rows=2 --max_new_tokens=8"
         with contextlib.chdir(place):
             assert main([command, *flags, *small.split()]) == 0, call
     log.unlink()
