@@ -122,19 +122,19 @@ def response(folder: Path) -> None:
 
 
 def capacity(folder: Path) -> None:
-    """The same 400 tokens, with room for more."""
+    """The same 400 tokens with room for more, taking turns a cycle at a time."""
     decoder = endless(folder)
 
-    def speed(room: int, depth: int) -> float:
-        options = Options(max_new_tokens=room - 100, policy="fixed", depth=depth)
-        grown = Job(decoder.models, [question(0)], options).transcripts(streaming=True)
-        cycles = next(one for one in grown if len(one.token_ids) >= 400).cycles
-        return 1 / np.mean([cycle.seconds for cycle in cycles])
+    def ratio(depth: int) -> float:
+        options = (Options(max_new_tokens=n - 99, policy="fixed", depth=depth) for n in (512, 8192))
+        runs = (Job(decoder.models, [question(0)], o).transcripts(streaming=True) for o in options)
+        pair = next(both for both in zip(*runs, strict=False) if len(both[0].token_ids) >= 400)
+        small, large = (np.median([cycle.seconds for cycle in one.cycles]) for one in pair)
+        return large / small
 
     for name, depth in (("plain", 0), ("ngram at depth 3", 3)):
-        speeds = np.array([[speed(room, depth) for room in (512, 8192)] for _ in range(TURNS + 1)])
-        ratio = Ratio.of([speeds[1:, 0] / speeds[1:, 1]])
-        print(f"room for 512 to 8,192 tokens, {name}: {ratio} times the time of a cycle")
+        found = Ratio.of([[ratio(depth) for _ in range(TURNS)]])
+        print(f"room for 512 to 8,192 tokens, {name}: {found} times the time of a cycle")
 
 
 if __name__ == "__main__":
