@@ -22,10 +22,8 @@ TOO_DEEP = f"it is nested past the limit of {MAX_NESTING} levels"
 def read_text(path: PathLike, most_bytes: int = MAX_SETTINGS_FILE_BYTES) -> str:
     """UTF-8, without byte-order marks and with plain line ends. A fault names the file."""
     with naming(path), Path(path).open("rb") as file:
-        if (
-            Path(path).stat().st_size > most_bytes
-            or len(raw := file.read(most_bytes + 1)) > most_bytes
-        ):
+        size = Path(path).stat().st_size  # A pipe has none.
+        if size > most_bytes or len(raw := file.read(size or most_bytes + 1)) > most_bytes:
             raise InputError(f"it is over the limit of {most_bytes >> 20:,} MiB")
     try:
         text = raw.decode()

@@ -21,10 +21,12 @@ from tests.toys import DATA, ROOT, THINKER, cut_to_layers
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 SMALL = {  # Later flags win.
     "generate": "--max_new_tokens=8 --policy=guarded --depth=1",
-    "bench": "--max_new_tokens=8 --repeats=1 --rows=1 --policy=guarded",
-    "profile": "--repeats=1",
+    "bench": "--max_new_tokens=8 --repeats=1 --rows=1 --policy=guarded --norounding",
+    "profile": "--repeats=1 --batch_sizes=1 --depths=7 --contexts=128",
     "record": "--max_new_tokens=160 --rows=27",
-    "train": "--steps=1 --accumulation=1 --anchors=4 --max_new_tokens=8 --held_out=2",
+    "train": "--steps=1 --accumulation=1 --anchors=4 --max_new_tokens=8 --held_out=2 "
+    "--rows=3 --batch_size=1 --decode_batch_size=2 --learning_rate=0.01 --temperature=0 "
+    "--dtype=float32",  # All alike, so that they compile once.
 }
 ELSEWHERE = {
     "python3.12 -m venv": "in .ci/run",
@@ -89,9 +91,9 @@ def run_shell(script):
         exact = any(flag.startswith(("--kernels", "--costs")) for flag in flags)
         small = "" if exact else SMALL.get(command, "")
         if command == "train" and not any(flag.startswith("--init") for flag in flags):
-            small += " --layers=1 --block_size=1"
-        if command == "record" and Path(place).name == "toy":
-            small += " --rows=2 --max_new_tokens=8"
+            small += " --layers=1 --block_size=1 --markov_rank=4"
+        if command == "record" and ("--rule=rejection" in flags or Path(place).name == "toy"):
+            small += " --rows=1 --samples=1 --max_new_tokens=8 --depth=1"
         with contextlib.chdir(place):
             assert main([command, *flags, *small.split()]) == 0, call
     log.unlink()
