@@ -64,7 +64,7 @@ def test_bfloat16_stays_near_float32():
 @pytest.mark.parametrize("tiled", [False, True])
 @pytest.mark.parametrize("rows", [1, 3])
 def test_every_weight_layout_gives_the_same_product(tiled, rows, monkeypatch):
-    monkeypatch.setattr(linear, "_PIECE_BYTES", 3072)
+    monkeypatch.setattr(linear, "_PIECE", 3072)
     rng = np.random.default_rng(0)
     weight, bias, x = (np.float32(rng.integers(-4, 5, s)) for s in [(150, 24), 150, (1, rows, 24)])
     layout = {"dtype": jnp.bfloat16, "tiled": tiled}
@@ -72,6 +72,21 @@ def test_every_weight_layout_gives_the_same_product(tiled, rows, monkeypatch):
     assert len(product.pieces) == (3 if tiled else 1)
     np.testing.assert_array_equal(jax.jit(lambda f: f(x))(product), x @ weight.T + bias)
     np.testing.assert_array_equal(product.embed(jnp.arange(150)), weight)
+
+
+@pytest.mark.skipif(not linear.tiles_pay(jnp.bfloat16), reason="weights are not tiled here")
+def test_a_wide_pass_gets_small_pieces_of_the_same_memory(monkeypatch):
+    tile = 32 * 24 * 2
+    for name, value in {"_NARROW_PRODUCTS": True, "_PIECE": 4 * tile, "_SMALL_PIECE": tile}.items():
+        monkeypatch.setattr(linear, name, value)
+    rng = np.random.default_rng(0)
+    weight, x = (np.float32(rng.integers(-4, 5, s)) for s in [(192, 24), (8, 24)])
+    held = linear.Linear([weight[:64], weight[64:]], dtype=jnp.bfloat16, tiled=True)
+    wide, _ = linear.for_passes(held, 8)
+    np.testing.assert_array_equal(jax.jit(lambda f: f(x))(wide), x @ weight.T)
+    large, small = ([a.unsafe_buffer_pointer() for a in jax.tree.leaves(f)] for f in (held, wide))
+    assert np.subtract(large, large[0]).tolist() == [0, 4 * tile]
+    assert np.subtract(small, large[0]).tolist() == [i * tile for i in range(6)]
 
 
 @pytest.mark.parametrize("tiled", [False, True])

@@ -4,7 +4,7 @@ Decoding multiplies a few rows by every weight, so its speed is the speed of rea
 docs/performance.md has the measurements behind each choice here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,15 @@ from jax.typing import DTypeLike
 from numpy._core._multiarray_umath import __cpu_features__
 
 _TILE = 32  # outputs that lie side by side
-_PIECE_BYTES = 8 << 20
+_ALIGNMENT = 64  # bytes. XLA copies an array that starts elsewhere.
 _FUSED_ROWS = 6
+_FUSING = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 _MATRIX_ROWS = 64  # From here on, the matrix product beats multiplying and summing.
 # Such a CPU multiplies bfloat16 and int8 as they are, and is slowed by what spares others widening.
 _NARROW_PRODUCTS = __cpu_features__.get("AVX512BF16", False)
+# Bytes. Small pieces suit a cache, but XLA's time to load a program grows as their number squared.
+_SMALL_PIECE = 8 << 20
+_PIECE = 32 << 20 if _NARROW_PRODUCTS else _SMALL_PIECE
 
 
 def tiles_pay(dtype: DTypeLike) -> bool:
@@ -32,21 +36,23 @@ def tiles_pay(dtype: DTypeLike) -> bool:
 def for_passes(weights: Any, rows: int) -> tuple[Any, dict[str, str]]:
     """The weights and compiler options of a program whose passes have at least this many rows.
 
-    Fusing a tiled product with the repeat of its rows pays from about six rows on. XLA can only
-    be asked for that in all of a program, and each product must be written to suit.
+    A tiled product repeats its rows for each tile. A CPU with narrow products wants smaller pieces
+    for several rows, so that the copies stay in cache. On any other, fusing the repeat into the
+    product pays from about six rows on, and XLA can only be asked for that in all of a program.
     """
     tiled = any(tiles_pay(jnp.result_type(leaf)) for leaf in jax.tree.leaves(weights))
-    if not tiled or rows < _FUSED_ROWS or _NARROW_PRODUCTS:
+    if not tiled or rows < (2 if _NARROW_PRODUCTS else _FUSED_ROWS):
         return weights, {}
 
-    def marked(node: Any) -> Any:
-        if isinstance(node, Linear):
+    def suited(node: Any) -> Any:
+        if isinstance(node, Linear) and node.tiled:
             node = jax.tree.map(lambda leaf: leaf, node)  # a copy that shares the arrays
-            node.fused = True
+            node.fused = not _NARROW_PRODUCTS
+            node.pieces = _params(view for piece in node.pieces for view in _views(piece[...]))
         return node
 
-    weights = jax.tree.map(marked, weights, is_leaf=lambda node: isinstance(node, Linear))
-    return weights, {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
+    weights = jax.tree.map(suited, weights, is_leaf=lambda node: isinstance(node, Linear))
+    return weights, {} if _NARROW_PRODUCTS else _FUSING
 
 
 class Linear(nnx.Module):
@@ -70,11 +76,8 @@ class Linear(nnx.Module):
         self.out_features, self.dtype, self.tiled = sum(map(len, parts)), jnp.dtype(dtype), tiled
         self.fused = False  # See `for_passes`.
         parts = [part.astype(dtype, copy=False) for part in parts]
-        if tiled:
-            pieces = [_to_tiles(rows) for rows in _split(parts)]
-        else:
-            pieces = [jax.device_put(_join(parts))]
-        self.pieces = nnx.List([nnx.Param(piece) for piece in pieces])
+        pieces = _split(_to_tiles(parts), _PIECE) if tiled else [_join(parts)]
+        self.pieces = _params(jax.device_put(pieces))
         self.bias = None if bias is None else nnx.Param(jax.device_put(bias.astype(np.float32)))
 
     def __call__(self, x: Array) -> Array:
@@ -145,15 +148,31 @@ def _join(parts: Sequence[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _split(parts: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Pieces of whole tiles, but for the last. Large parts are cut where they lie, uncopied."""
-    if any(len(part) % _TILE or part.nbytes < _PIECE_BYTES for part in parts):
-        parts = [_join(parts)]
-    rows = max(_PIECE_BYTES // parts[0][0].nbytes // _TILE, 1) * _TILE
-    return [part[start : start + rows] for part in parts for start in range(0, len(part), rows)]
+def _to_tiles(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """[out / 32, in, 32], in memory that a CPU device can use where it lies."""
+    if any(len(part) % _TILE for part in parts):
+        joined = _join(parts)
+        parts = [np.pad(joined, ((0, -len(joined) % _TILE), (0, 0)))]
+    size, width, dtype = sum(part.nbytes for part in parts), parts[0].shape[1], parts[0].dtype
+    # NumPy asks Linux for huge pages, which are quicker to touch first and to read; XLA does not.
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    bits = f"u{dtype.itemsize}"  # Threads can copy these at once, which they cannot with bfloat16.
+    tiles = room[-room.ctypes.data % _ALIGNMENT :][:size].view(bits).reshape(-1, width, _TILE)
+    np.concatenate([p.view(bits).reshape(-1, _TILE, width).mT for p in parts], out=tiles)
+    return tiles.view(dtype)
 
 
-@jax.jit
-def _to_tiles(weight: Array) -> Array:
-    padded = jnp.pad(weight, ((0, -len(weight) % _TILE), (0, 0)))
-    return padded.reshape(-1, _TILE, weight.shape[1]).swapaxes(1, 2)
+def _split(tiles: np.ndarray, nbytes: int) -> list[np.ndarray]:
+    count = max(nbytes // tiles[0].nbytes, 1)
+    return np.split(tiles, range(count, len(tiles), count))
+
+
+def _views(piece: Array) -> list[Array]:
+    """Small pieces that share this one's memory. One that lies on a mesh stays whole."""
+    if piece.nbytes <= _SMALL_PIECE or isinstance(piece.sharding, jax.NamedSharding):
+        return [piece]
+    return jax.device_put(_split(np.asarray(piece), _SMALL_PIECE))
+
+
+def _params(pieces: Iterable[Array]) -> nnx.List[nnx.Param[Array]]:
+    return nnx.List([nnx.Param(piece) for piece in pieces])
