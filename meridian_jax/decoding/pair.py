@@ -34,7 +34,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Measured, on a CPU alone: see docs/performance.md.
 DEFAULT_CPU_DRAFTER = f"ngram+{DEFAULT_DRAFTER}:int8"
-DEFAULT_PAIR_CPU_DEPTH = 1
+DEFAULT_PAIR_CPU_DEPTH = 3
 
 
 class ModelPair:
