@@ -156,7 +156,7 @@ def _to_tiles(parts: Sequence[np.ndarray]) -> np.ndarray:
     size, width, dtype = sum(part.nbytes for part in parts), parts[0].shape[1], parts[0].dtype
     # NumPy asks Linux for huge pages, which are quicker to touch first and to read; XLA does not.
     room = np.empty(size + _ALIGNMENT, np.uint8)
-    bits = f"u{dtype.itemsize}"  # Threads can copy these at once, which they cannot with bfloat16.
+    bits = f"u{dtype.itemsize}"  # NumPy copies these a little faster than bfloat16.
     tiles = room[-room.ctypes.data % _ALIGNMENT :][:size].view(bits).reshape(-1, width, _TILE)
     np.concatenate([p.view(bits).reshape(-1, _TILE, width).mT for p in parts], out=tiles)
     return tiles.view(dtype)
