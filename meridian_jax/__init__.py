@@ -3,9 +3,9 @@
 Each name is imported when it is first used, so that `meridian --help` does not wait for JAX.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from meridian_jax.lazy import lazy_getattr
 from meridian_jax.version import __version__
 
 if TYPE_CHECKING:
@@ -48,19 +48,20 @@ __all__ = [
     "train",
 ]
 
-# From the quickest to import to the slowest.
-_HOMES = "errors provenance prompts prompt_files scheduler drafters decoding measuring training"
-
-
-def _find(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    homes = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES.split())
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
-
+_EXPORTS = {
+    "decoding": ["Decoder", "Options", "Response"],
+    "drafters": ["Drafter", "HybridDrafter", "ModelDrafter", "NgramDrafter", "Proposal"],
+    "errors": ["InputError"],
+    "measuring": ["Replay", "bench", "kept_profile", "profile", "record", "report"],
+    "prompt_files": ["read_prompts", "starter_prompts"],
+    "prompts": ["Prompt"],
+    "provenance": ["SyntheticProvenanceError"],
+    "scheduler": ["Decision", "Policy", "SpeculationConfig", "load_config", "save_config"],
+    "training": ["train"],
+}
 
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
-    __getattr__ = _find
+    __getattr__ = lazy_getattr(__name__, _EXPORTS)
 
 
 def __dir__() -> list[str]:

@@ -1,14 +1,20 @@
+import importlib
+import inspect
 import json
 import os
 import re
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
+from absl import flags
 
-from meridian_jax import Decoder
+from meridian_jax import Decoder, defaults, profile
 from meridian_jax.cli.main import _COMMANDS, main
+from meridian_jax.decoding import pair
 from meridian_jax.scheduler import save_costs
+from pallas_kernels import Backend
 from tests.toys import RECORDED, THINKER, made_up_table
 
 TINY = [f"--target={THINKER}", "--dtype=float32", "--temperature=0", "--depth=1"]
@@ -135,11 +141,52 @@ def test_a_cut_off_drafter_is_refused_before_the_target_loads(capsys, no_loading
     assert f"{weights}: the file is cut off" in message
 
 
-def test_the_overview_imports_no_heavy_library():
-    command = [sys.executable, "-X", "importtime", "-m", "meridian_jax", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "generate  Decode" in done.stdout
-    assert not {"jax", "numpy", "transformers"} & set(done.stderr.split())
+def run_and_list_imports(*arguments):
+    """Runs `meridian` in a new process. Returns its output and the modules that it imported."""
+    script = (
+        "import sys; from meridian_jax.cli.main import main; status = main(); "
+        "print(*sys.modules); sys.exit(status)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
+    )
+    out, modules = done.stdout.rstrip().rsplit("\n", 1)
+    return out, set(modules.split())
+
+
+@pytest.mark.parametrize("command", ["", *_COMMANDS])
+def test_help_imports_no_heavy_library(command):
+    out, modules = run_and_list_imports(*command.split(), "--help")
+    assert f"Example: meridian {command}" in out
+    assert not {"jax", "numpy", "transformers"} & modules
+
+
+@pytest.mark.slow
+def test_generate_imports_no_library_for_statistics_plots_checkpoints_or_kernels():
+    """Optax is not checked, because `flax.nnx` imports it."""
+    _, modules = run_and_list_imports("generate", *GUARDED, "--prompt=a", "--max_new_tokens=2")
+    assert "jax" in modules
+    assert not {"scipy", "matplotlib", "orbax", "jax.experimental.pallas"} & modules
+
+
+def test_the_defaults_that_help_shows_are_those_of_the_api():
+    def default(function, name):
+        return inspect.signature(function).parameters[name].default
+
+    arguments = [default(Decoder, name) for name in ("target", "drafter", "dtype")]
+    assert arguments == [defaults.TARGET, defaults.DRAFTER, defaults.DTYPE]
+    assert default(profile, "contexts") == defaults.PROFILE_CONTEXTS
+    assert default(profile, "repeats") == defaults.PROFILE_REPEATS
+    assert pair.DEFAULT_PAIR_CPU_DEPTH == defaults.PAIR_CPU_DEPTH
+    assert pair.DTypeName == defaults.DTypeName
+    assert get_args(Backend) == defaults.BACKENDS
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_each_commands_module_exports_its_flag_definitions(name):
+    values = flags.FlagValues()
+    importlib.import_module(f"meridian_jax.cli.{name}").define_flags(values)
+    assert "json" in values
 
 
 @pytest.mark.parametrize("name", _COMMANDS)

@@ -6,6 +6,7 @@ import collections
 import pytest
 
 import meridian_jax
+from meridian_jax import measuring, training
 from tests.toys import ROOT
 
 # A module may import from its own part and from later lines.
@@ -19,7 +20,7 @@ LAYERS = [
     "models",
     "figures memory mesh prompt_files",
     "display files prompts",
-    "errors limits provenance terminal version pallas_kernels",
+    "defaults errors lazy limits provenance terminal version pallas_kernels",
 ]
 RANK = {part: index for index, line in enumerate(LAYERS) for part in line.split()}
 SOURCES = [
@@ -64,3 +65,9 @@ def test_every_export_is_there_and_in_the_manual():
         assert f"`{name}" in page
     with pytest.raises(AttributeError):
         meridian_jax.Plan  # noqa: B018
+
+
+@pytest.mark.parametrize("package", [measuring, training])
+def test_every_lazy_export_of_a_subpackage_resolves(package):
+    assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
+    assert not hasattr(package, "absent")

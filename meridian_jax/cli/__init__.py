@@ -1,1 +1,1 @@
-"""The `meridian` command: one thin file of absl flags a command."""
+"""The `meridian` command. Each command has a module here that runs it, and one in `flags`."""

@@ -1,8 +1,4 @@
-"""Time each policy against plain decoding, taking turns a cycle at a time.
-
-Example: meridian bench --prompts=gsm8k.jsonl,mbpp.jsonl --rows=2 --max_new_tokens=128
-Or time the device, with nothing to download: meridian bench --kernels --steps
-"""
+"""Runs `meridian bench`, which times the policies or the device."""
 
 import functools
 import json
@@ -11,31 +7,16 @@ from typing import Any, get_args
 import tqdm
 from absl import flags
 
+from meridian_jax import defaults
 from meridian_jax.cli import decoding_flags, device_flags
 from meridian_jax.cli.costs import can_have_costs, with_costs
+from meridian_jax.cli.flags.bench import define_flags as define_flags
+from meridian_jax.defaults import PolicyName
 from meridian_jax.errors import InputError
 from meridian_jax.measuring import bench, bench_kernels, bench_steps
-from meridian_jax.scheduler.config import PolicyName
 
 _DEVICE_FLAGS = "kernels", "steps", "batch_sizes", "repeats", "backend", "json"
 _progress = functools.partial(tqdm.tqdm, unit="trial", leave=False, disable=None)
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    """Adds this command's flags."""
-    decoding_flags.define(values)
-    device_flags.define_hosts(values)
-    values.set_default("max_new_tokens", 128)
-    values["policy"].help = f"<{'|'.join(get_args(PolicyName))}>: Time this policy alone."
-    where: dict[str, Any] = {"flag_values": values, "module_name": "Timing"}
-    flags.DEFINE_list("depths", [], "Time each policy at each of these baselines.", **where)
-    about = "Times to decode each prompt (2), or to time a kernel or step (5). Intervals need two."
-    flags.DEFINE_integer("repeats", None, about, **where)
-    flags.DEFINE_bool("rounding", True, "Compare block passes with one-token passes.", **where)
-    flags.DEFINE_bool("kernels", False, "Time the kernels on random logits instead.", **where)
-    flags.DEFINE_bool("steps", False, "Time the step at Qwen3-4B's shapes instead.", **where)
-    about = "For --kernels (1,64) and --steps (one request a group of devices)."
-    flags.DEFINE_list("batch_sizes", None, about, **where)
 
 
 def run(values: flags.FlagValues) -> int:
@@ -58,7 +39,7 @@ def run(values: flags.FlagValues) -> int:
             decoder,
             prompts,
             _modes(policies, depths),
-            repeats=2 if values.repeats is None else values.repeats,
+            repeats=defaults.BENCH_REPEATS if values.repeats is None else values.repeats,
             rounding=values.rounding,
             progress=_progress,
             **options | {"costs": found["costs"]},

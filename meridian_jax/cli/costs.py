@@ -12,6 +12,7 @@ import tqdm
 from meridian_jax.decoding import Decoder, Options
 from meridian_jax.decoding.job import Job
 from meridian_jax.errors import InputError
+from meridian_jax.measuring import kept_profile
 from meridian_jax.prompts import Prompt
 from meridian_jax.scheduler import SpeculationConfig
 
@@ -40,8 +41,6 @@ def with_costs(
     plain = not pair.has_drafter or settings.depth == 0
     if policy != "adaptive" or plain or settings.costs is not None:
         return keywords
-    from meridian_jax.measuring import kept_profile  # Its package is slow to import.
-
     requests = Job(pair, prompts, dataclasses.replace(settings, policy="fixed")).requests
     table = kept_profile(
         decoder,

@@ -1,29 +1,17 @@
-"""Decode prompts, then say how fast it went and what the scheduler did.
-
-Example: meridian generate --prompt='Write a Python function that reverses a string.'
-"""
+"""Runs `meridian generate`, which decodes prompts and prints the responses."""
 
 import json
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from absl import flags
 
 from meridian_jax.cli import decoding_flags, device_flags
 from meridian_jax.cli.costs import can_have_costs, with_costs
+from meridian_jax.cli.flags.generate import define_flags as define_flags
 from meridian_jax.decoding import Options, Response
 from meridian_jax.decoding.job import Job
 from meridian_jax.scheduler.config_file import names_policy
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    """Adds this command's flags."""
-    decoding_flags.define(values)
-    device_flags.define_hosts(values)
-    where: dict[str, Any] = {"flag_values": values, "module_name": "Generating"}
-    flags.DEFINE_integer("samples", Options.samples, "Responses a prompt.", **where)
-    flags.DEFINE_bool("logprobs", Options.logprobs, "Print each token's log-probability.", **where)
 
 
 def run(values: flags.FlagValues) -> int:

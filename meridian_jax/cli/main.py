@@ -61,10 +61,11 @@ def _run(arguments: list[str]) -> int:
         print(f"meridian-jax {__version__}" if arguments[0] == "--version" else _overview())
         return 0
     check_choice("command", arguments[0], _COMMANDS)
-    command, values = _module(arguments[0]), flags.FlagValues()
-    command.define_flags(values)
+    definitions = importlib.import_module(f"meridian_jax.cli.flags.{arguments[0]}")
+    values = flags.FlagValues()
+    definitions.define_flags(values)
     if _HELP.intersection(arguments):
-        print(_usage(command, values))
+        print(_usage(definitions, values))
         return 0
     try:
         _, *extra = values(
@@ -72,8 +73,10 @@ def _run(arguments: list[str]) -> int:
         )
     except UnicodeDecodeError as error:
         raise InputError(f"--flagfile is not UTF-8 text: {error}") from error
-    if extra and not getattr(command, "TAKES_FILES", False):
+    if extra and not getattr(definitions, "TAKES_FILES", False):
         raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
+    # This import loads JAX and takes seconds, so it waits until the flags are parsed.
+    command = importlib.import_module(f"meridian_jax.cli.{arguments[0]}")
     return command.run(values, *extra)
 
 
@@ -91,11 +94,6 @@ def _with_home(argument: str) -> str:
     return re.sub("(?<=[=,])~(?=/)", lambda _: os.path.expanduser("~"), argument)
 
 
-def _module(command: str) -> ModuleType:
-    """Imported on demand, so that decoding does not wait for statistics and plots to load."""
-    return importlib.import_module(f"meridian_jax.cli.{command}")
-
-
 def _overview() -> str:
     lines = (f"  {name:<10}{about}" for name, about in _COMMANDS.items())
     usage = "Usage: meridian COMMAND [FLAGS]. COMMAND --help lists its flags.\n"
@@ -104,8 +102,8 @@ def _overview() -> str:
     )
 
 
-def _usage(command: ModuleType, values: flags.FlagValues) -> str:
-    return f"{command.__doc__}{values.get_help()}"
+def _usage(definitions: ModuleType, values: flags.FlagValues) -> str:
+    return f"{definitions.__doc__}{values.get_help()}"
 
 
 def _say(message: str) -> None:

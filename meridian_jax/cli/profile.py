@@ -1,7 +1,4 @@
-"""Measure what drafting and verifying cost here, for the adaptive policy and for replay.
-
-Example: meridian profile --batch_sizes=1,8 --out=costs.toml
-"""
+"""Runs `meridian profile`, which measures a cost table and writes it."""
 
 import dataclasses
 import json
@@ -13,27 +10,11 @@ from absl import flags
 
 from meridian_jax.cli import decoding_flags
 from meridian_jax.cli.costs import profiling
+from meridian_jax.cli.flags.profile import define_flags as define_flags
 from meridian_jax.errors import InputError, naming
-from meridian_jax.measuring.profiling import CONTEXTS, profile
+from meridian_jax.measuring.profiling import profile
 from meridian_jax.scheduler import CostTable, load_costs, save_costs
 from meridian_jax.scheduler.cost_file import as_plain
-
-_SHARED = {"target", "drafter", "dtype", "mesh", "temperature", "top_k", "top_p", "batch_size"}
-_SHARED |= {"config", "depth", "rule", "strict", "backend", "json"}
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    """Adds this command's flags."""
-    decoding_flags.define(values)
-    values.remove_flag_values([name for name in values if name not in _SHARED])
-    where: dict[str, Any] = {"flag_values": values, "module_name": "Profiling"}
-    flags.DEFINE_string("out", None, "The cost table to write.", **where)
-    flags.DEFINE_list("batch_sizes", None, "By default, --batch_size.", **where)
-    flags.DEFINE_list(
-        "depths", None, "The passes to time. By default 1,3,7; on a CPU 4 too.", **where
-    )
-    flags.DEFINE_list("contexts", list(map(str, CONTEXTS)), "Lengths of text.", **where)
-    flags.DEFINE_integer("repeats", 3, "How often to time each.", **where)
 
 
 def run(values: flags.FlagValues) -> int:

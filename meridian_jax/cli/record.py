@@ -1,44 +1,18 @@
-"""Decode prompts and write each response's acceptance to a trace. Run it again to resume.
-
-Example: meridian record --target=HuggingFaceTB/SmolLM3-3B --thinking --out=trace.jsonl
-"""
+"""Runs `meridian record`, which decodes prompts into a trace."""
 
 import json
 import re
 import shlex
 import sys
-from typing import Any
 
 from absl import flags
 
 from meridian_jax.cli import decoding_flags
 from meridian_jax.cli.costs import with_costs
-from meridian_jax.decoding import Options
+from meridian_jax.cli.flags.record import define_flags as define_flags
 from meridian_jax.errors import InputError
 from meridian_jax.measuring import record
 from meridian_jax.prompt_files import starter_prompts
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    """Adds this command's flags."""
-    decoding_flags.define(values)
-    values.set_default("batch_size", 8)
-    values.set_default("max_new_tokens", 2048)
-    values["prompts"].help += " A file's stem is its domain. By default, a built-in set."
-    values["policy"].help = values["policy"].help.replace("adaptive.", "fixed.")
-    values["depth"].help = "The depth to draft. By default 7."
-    values["json"].help = "Print the counts of responses as JSON."
-    where: dict[str, Any] = {"flag_values": values, "module_name": "Recording"}
-    flags.DEFINE_string("out", None, "The trace to write, or to resume.", **where)
-    flags.DEFINE_string(
-        "control_out", None, "Also record with thinking off, to this trace.", **where
-    )
-    flags.DEFINE_string("shard", "0/1", "I/N records every Nth response, from I = 0 on.", **where)
-    flags.DEFINE_integer("samples", Options.samples, "Responses a prompt.", **where)
-    flags.DEFINE_bool(
-        "dense", None, "Draft at every position. By default, wherever that is exact.", **where
-    )
-    flags.DEFINE_bool("store_text", False, "Keep prompts, text and token ids too.", **where)
 
 
 def run(values: flags.FlagValues) -> int:

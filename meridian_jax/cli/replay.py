@@ -1,34 +1,18 @@
-"""Model the speed of policies from a dense trace and a cost table. It loads no model.
-
-Example: meridian replay trace.jsonl --costs=costs.toml --policy=mine.py:policy --plot_out=speed.svg
-"""
+"""Runs `meridian replay`, which models the speed of policies from a trace."""
 
 import dataclasses
 import json
 import runpy
 from pathlib import Path
-from typing import Any
 
 from absl import flags
 
+from meridian_jax.cli.flags.replay import TAKES_FILES as TAKES_FILES
+from meridian_jax.cli.flags.replay import define_flags as define_flags
 from meridian_jax.errors import InputError, naming
 from meridian_jax.files import write_whole
 from meridian_jax.measuring.replaying import Replay
 from meridian_jax.scheduler import Measured, Policy, SpeculationConfig, load_config, make_policy
-
-TAKES_FILES = True
-
-
-def define_flags(values: flags.FlagValues) -> None:
-    """Adds this command's flags."""
-    where: dict[str, Any] = {"flag_values": values, "module_name": "Replaying"}
-    flags.DEFINE_string("costs", None, "A table that `meridian profile` wrote.", **where)
-    flags.DEFINE_string("config", None, "The settings of guarded and adaptive.", **where)
-    flags.DEFINE_multi_string("policy", [], "FILE.py:NAME, a policy of your own.", **where)
-    flags.DEFINE_string("plot_out", None, "Write the plot to this .svg file.", **where)
-    about = "Whether the text alone decides the drafts. By default, only for ngram."
-    flags.DEFINE_bool("deterministic", None, about, **where)
-    flags.DEFINE_bool("json", False, "Print one JSON object.", **where)
 
 
 def run(values: flags.FlagValues, *traces: str) -> int:

@@ -4,9 +4,11 @@ import dataclasses
 import datetime
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, Self, TypeAlias, get_args
+from typing import Any, Self, TypeAlias, get_args
 
+from meridian_jax import defaults
 from meridian_jax.decoding.sampling import Sampling
+from meridian_jax.defaults import RuleName
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int
 from meridian_jax.files import PathLike
 from meridian_jax.limits import MAX_BATCH_SIZE, MAX_DEPTH
@@ -14,7 +16,6 @@ from meridian_jax.scheduler import CostTable, Policy, SpeculationConfig, load_co
 from meridian_jax.scheduler.protocol import check_policy
 from pallas_kernels import Backend
 
-RuleName = Literal["coupled", "rejection", "block"]
 Marker: TypeAlias = str | Sequence[int]
 
 
@@ -47,25 +48,25 @@ class Options:
         if the tokenizer has them.
     """
 
-    max_new_tokens: int = 256
+    max_new_tokens: int = defaults.MAX_NEW_TOKENS
     stop: str | Sequence[str] | None = None
-    seed: int = 0
+    seed: int = defaults.SEED
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
-    samples: int = 1
-    logprobs: bool = False
-    batch_size: int = 1
-    rule: RuleName = "coupled"
-    strict: bool = False
-    backend: Backend = "auto"
+    samples: int = defaults.SAMPLES
+    logprobs: bool = defaults.LOGPROBS
+    batch_size: int = defaults.BATCH_SIZE
+    rule: RuleName = defaults.RULE
+    strict: bool = defaults.STRICT
+    backend: Backend = defaults.BACKEND
     config: SpeculationConfig | PathLike | None = None
     policy: str | Policy | None = None
     costs: CostTable | PathLike | None = None
     depth: int | None = None
-    chat: bool = True
+    chat: bool = defaults.CHAT
     thinking: bool | None = None
-    date: datetime.date = datetime.date(2026, 1, 1)
+    date: datetime.date = defaults.DATE
     markers: tuple[Marker, Marker] | None = None
 
     def __post_init__(self) -> None:

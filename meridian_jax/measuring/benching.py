@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from meridian_jax import defaults
 from meridian_jax.decoding import Decoder, Options, Response
 from meridian_jax.decoding.job import Job
 from meridian_jax.errors import InputError, check_int
@@ -18,8 +19,8 @@ def bench(
     prompts: Iterable[Prompt | Content],
     modes: Mapping[str, Mapping[str, Any]] | None = None,
     *,
-    repeats: int = 2,
-    rounding: bool = True,
+    repeats: int = defaults.BENCH_REPEATS,
+    rounding: bool = defaults.BENCH_ROUNDING,
     progress: ProgressBar = iter,
     **options: Any,
 ) -> BenchReport:

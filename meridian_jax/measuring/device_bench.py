@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 import pallas_kernels
-from meridian_jax import memory, provenance
+from meridian_jax import defaults, memory, provenance
 from meridian_jax.decoding import Plan, Sampling, Weights
 from meridian_jax.decoding.backend import choose_backend
 from meridian_jax.drafters import Block, Context, Proposal
@@ -58,7 +58,7 @@ def bench_kernels(
     *,
     vocab_size: int = QWEN3_4B.vocab_size,
     backend: Backend = "auto",
-    repeats: int = 5,
+    repeats: int = defaults.DEVICE_BENCH_REPEATS,
     progress: ProgressBar = iter,
 ) -> DeviceReport:
     """Times `probe` and `verify` on float32 logits [batch, 8, vocabulary], on one device.
@@ -83,7 +83,7 @@ def bench_steps(
     context: int = 1000,
     backend: Backend = "auto",
     mesh: MeshLike | None = None,
-    repeats: int = 5,
+    repeats: int = defaults.DEVICE_BENCH_REPEATS,
     progress: ProgressBar = iter,
 ) -> DeviceReport:
     """Times the step at each compiled depth, with random bfloat16 weights and drafts for free.

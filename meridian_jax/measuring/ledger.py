@@ -5,16 +5,16 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple, Self, get_args
+from typing import NamedTuple, Self, get_args
 
 import numpy as np
 
+from meridian_jax import defaults
 from meridian_jax import provenance as origin
+from meridian_jax.defaults import StraddlePolicy
 from meridian_jax.errors import InputError, check_choice
 from meridian_jax.measuring.claim import MeasuredClaim, PhaseCounts
 from meridian_jax.measuring.trace import Header, Record, Span
-
-StraddlePolicy = Literal["exclude", "think", "output"]
 
 PHASES = Span.THINK, Span.OUTPUT
 # Settings that change how a trace is stored, and none of its cycles.
@@ -64,7 +64,7 @@ class Ledger:
 
     header: Header
     records: tuple[Record, ...] = dataclasses.field(repr=False)
-    straddle: StraddlePolicy = "exclude"
+    straddle: StraddlePolicy = defaults.STRADDLE
     source: str = "a ledger"
 
     def __post_init__(self) -> None:
@@ -83,7 +83,7 @@ class Ledger:
         cls,
         header: Header,
         records: Iterable[Record],
-        straddle: StraddlePolicy = "exclude",
+        straddle: StraddlePolicy = defaults.STRADDLE,
         source: str = "a ledger",
     ) -> Self:
         """Takes a trace, as in `Ledger.of(*read_trace(path))`. It keeps no dense table."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import tqdm
 
+from meridian_jax import defaults
 from meridian_jax.decoding import Decoder, Options, Plan, Request, Response
 from meridian_jax.decoding.job import Job
 from meridian_jax.decoding.transcript import Transcript
@@ -34,9 +35,9 @@ def record(
     out: PathLike,
     *,
     control_out: PathLike | None = None,
-    shard: tuple[int, int] = (0, 1),
+    shard: tuple[int, int] = defaults.SHARD,
     dense: bool | None = None,
-    store_text: bool = False,
+    store_text: bool = defaults.STORE_TEXT,
     progress: bool = False,
     **options: Any,
 ) -> Recorded:

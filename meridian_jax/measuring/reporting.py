@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from meridian_jax import defaults
 from meridian_jax import provenance as origin
 from meridian_jax.errors import InputError
 from meridian_jax.files import PathLike
@@ -86,7 +87,7 @@ class Report:
 
 def report(
     *paths: PathLike,
-    straddle: StraddlePolicy = "exclude",
+    straddle: StraddlePolicy = defaults.STRADDLE,
     provenance: PathLike | None = None,
     config: SpeculationConfig | None = None,
 ) -> Report:

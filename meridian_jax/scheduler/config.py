@@ -1,15 +1,15 @@
 """The scheduler's settings."""
 
 import dataclasses
-from typing import Literal, Self, get_args
+from typing import Self, get_args
 
+from meridian_jax import defaults
+from meridian_jax.defaults import PolicyName
 from meridian_jax.errors import InputError, check_bool, check_choice, check_int
 from meridian_jax.limits import MAX_DEPTH
 from meridian_jax.scheduler.costs import CostModel
 from meridian_jax.scheduler.guard import Guard
 from meridian_jax.scheduler.prior import Measured, Prior, Uncalibrated
-
-PolicyName = Literal["fixed", "guarded", "adaptive"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class SpeculationConfig:
     """
 
     policy: PolicyName = "guarded"
-    baseline_proposal_len: int = 7
+    baseline_proposal_len: int = defaults.DEPTH
     min_proposal_len: int = 1
     max_proposal_len: int = 7
     use_entropy_ceiling: bool = True

@@ -1,17 +1,19 @@
-"""The settings of a training run, and their TOML form."""
+"""The settings of a training run, and their TOML form.
+
+`meridian train --help` reads the fields, so NumPy and JAX are imported only where they are used.
+"""
 
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-import jax
-import numpy as np
-
-from meridian_jax.decoding import Options
 from meridian_jax.errors import InputError, check_choice, check_int, check_keys, check_number
 from meridian_jax.files import PathLike, reading_toml
 from meridian_jax.limits import MAX_BATCH_SIZE, MAX_DEPTH
+
+if TYPE_CHECKING:
+    from meridian_jax.decoding import Options
 
 FORMAT_VERSION = 1
 
@@ -36,6 +38,10 @@ _INTEGERS: dict[str, tuple[int, ...]] = {
 
 
 def _plain(value: Any) -> Any:
+    import numpy as np
+
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -101,7 +107,7 @@ class TrainingConfig:
         if isinstance(self.feature_layers, list):
             object.__setattr__(self, "feature_layers", tuple(self.feature_layers))
         for name, value in vars(self).items():  # NumPy's numbers become Python's, for JSON.
-            object.__setattr__(self, name, jax.tree.map(_plain, value))
+            object.__setattr__(self, name, _plain(value))
         if isinstance(self.init, os.PathLike):
             object.__setattr__(self, "init", os.fspath(self.init))
         if not isinstance(self.init, str | None):
@@ -114,8 +120,10 @@ class TrainingConfig:
             check_choice("training setting", name, [f.name for f in dataclasses.fields(self)])
         return dataclasses.replace(self, **settings)
 
-    def decoding(self, thinking: bool | None, **options: Any) -> Options:
+    def decoding(self, thinking: bool | None, **options: Any) -> "Options":
         """How the target writes its responses."""
+        from meridian_jax.decoding import Options
+
         shared = "max_new_tokens", "samples", "temperature", "top_k", "top_p", "seed"
         options = {name: getattr(self, name) for name in shared} | options
         return Options(batch_size=self.decode_batch_size, thinking=thinking, **options)

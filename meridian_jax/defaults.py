@@ -1,0 +1,45 @@
+"""The default values and the choices that command-line flags share with the Python API.
+
+This module imports only the standard library, so that `--help` can show them without loading JAX.
+"""
+
+import datetime
+from typing import Final, Literal
+
+DTypeName = Literal["bfloat16", "float32"]
+RuleName = Literal["coupled", "rejection", "block"]
+PolicyName = Literal["fixed", "guarded", "adaptive"]
+StraddlePolicy = Literal["exclude", "think", "output"]
+# These repeat `pallas_kernels.Backend`, whose package stands alone and imports JAX.
+BACKENDS: Final = "auto", "xla", "tpu", "gpu"
+
+# The arguments of `Decoder`.
+TARGET: Final = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFTER: Final = "auto"
+DTYPE: Final = "bfloat16"
+
+# The fields of `Options`.
+MAX_NEW_TOKENS: Final = 256
+SEED: Final = 0
+SAMPLES: Final = 1
+LOGPROBS: Final = False
+BATCH_SIZE: Final = 1
+RULE: Final = "coupled"
+STRICT: Final = False
+BACKEND: Final = "auto"
+CHAT: Final = True
+DATE: Final = datetime.date(2026, 1, 1)
+
+# The baseline depth. That of the default pair on a CPU was measured: see docs/performance.md.
+DEPTH: Final = 7
+PAIR_CPU_DEPTH: Final = 3
+
+# The arguments of `bench`, `bench_kernels`, `bench_steps`, `profile`, `record` and `report`.
+BENCH_REPEATS: Final = 2
+BENCH_ROUNDING: Final = True
+DEVICE_BENCH_REPEATS: Final = 5
+PROFILE_CONTEXTS: Final = 128, 1000
+PROFILE_REPEATS: Final = 3
+SHARD: Final = 0, 1
+STORE_TEXT: Final = False
+STRADDLE: Final = "exclude"
