@@ -7,6 +7,7 @@ import datetime
 from typing import Final, Literal
 
 DTypeName = Literal["bfloat16", "float32"]
+QuantizationName = Literal["int8", "int4"]
 RuleName = Literal["coupled", "rejection", "block"]
 PolicyName = Literal["fixed", "guarded", "adaptive"]
 StraddlePolicy = Literal["exclude", "think", "output"]

@@ -10,7 +10,7 @@ from typing import get_args
 import pytest
 from absl import flags
 
-from meridian_jax import Decoder, defaults, profile
+from meridian_jax import Decoder, InputError, defaults, profile
 from meridian_jax.cli.main import _COMMANDS, main
 from meridian_jax.decoding import pair
 from meridian_jax.scheduler import save_costs
@@ -89,6 +89,7 @@ def refusal(capsys, *arguments):
         (["--promt=a"], "promt"),
         (["--prompt=a", "--depth=many"], "--depth"),
         (["--prompt=a", "--dtype=float16"], "--dtype"),
+        (["--prompt=a", "--quantization=int2"], "--quantization"),
         (["--prompt=a", "--top_p=1.5"], "top_p"),
         (["--prompt=a", "--date=soon"], "--date"),
         (["--prompt=a", "--think_end=]"], "--think_start"),
@@ -119,6 +120,22 @@ def test_a_prompt_past_the_context_is_named_by_its_file_and_line(capsys, no_load
 def test_a_tilde_in_a_path_is_the_home_folder(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert f"{tmp_path}/absent.txt" in refusal(capsys, "generate", "--prompts=~/absent.txt")
+
+
+@pytest.mark.parametrize("command", ["generate", "bench", "profile", "record"])
+@pytest.mark.parametrize("quantization", [None, "none", "int8", "int4"])
+def test_quantization_reaches_the_decoder_only_if_it_names_a_format(
+    capsys, monkeypatch, tmp_path, command, quantization
+):
+    def refuse(*_, **keywords):
+        raise InputError(keywords.get("quantization", "unquantized"))
+
+    monkeypatch.setattr("meridian_jax.cli.decoding_flags.Decoder", refuse)
+    arguments = [f"--out={tmp_path}/out" if command in ("profile", "record") else "--prompt=a"]
+    if quantization:
+        arguments.append(f"--quantization={quantization}")
+    expected = "unquantized" if quantization in (None, "none") else quantization
+    assert refusal(capsys, command, *arguments) == f"meridian: {expected}\n"
 
 
 def test_a_misspelt_command_gets_a_suggestion(capsys):

@@ -61,6 +61,7 @@ def options(values: flags.FlagValues) -> dict[str, Any]:
 
 def decoder(values: flags.FlagValues) -> Decoder:
     """The models, opened but not loaded."""
-    return Decoder(
-        values.target, values.drafter, dtype=values.dtype, mesh=device_flags.mesh(values)
-    )
+    keywords: dict[str, Any] = {"dtype": values.dtype, "mesh": device_flags.mesh(values)}
+    if values.quantization != "none":
+        keywords["quantization"] = values.quantization
+    return Decoder(values.target, values.drafter, **keywords)

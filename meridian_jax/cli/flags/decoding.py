@@ -7,7 +7,7 @@ from absl import flags
 
 from meridian_jax import defaults
 from meridian_jax.cli.flags import devices
-from meridian_jax.defaults import DTypeName, PolicyName, RuleName
+from meridian_jax.defaults import DTypeName, PolicyName, QuantizationName, RuleName
 
 
 def define(values: flags.FlagValues) -> None:
@@ -28,11 +28,18 @@ def define(values: flags.FlagValues) -> None:
         "drafter",
         defaults.DRAFTER,
         "none, ngram, or the hub id or folder of a smaller model, DSpark, DFlash or EAGLE-3. "
-        "ngram+ before a model copies long matches first, and :int8 after it rounds its weights. "
-        "auto is SmolLM2-135M-Instruct for the default target, with both on a CPU, and ngram for "
-        "any other.",
+        "self:int4 and self:int8 draft with a quantized copy of the target, and MODEL:int4 and "
+        "MODEL:int8 with a quantized copy of a model. ngram+ before a model copies long matches "
+        "first. auto is SmolLM2-135M-Instruct for the default target, with ngram+ and :int8 on a "
+        "CPU, and ngram for any other.",
     )
     choice("dtype", defaults.DTYPE, get_args(DTypeName), "Of the weights and the cache.")
+    choice(
+        "quantization",
+        "none",
+        ("none", *get_args(QuantizationName)),
+        "Store the target's weights in this format; this changes its output.",
+    )
 
     devices.define(values)
 

@@ -10,8 +10,8 @@ from absl import flags
 from meridian_jax import defaults
 from meridian_jax.cli.flags import decoding
 
-_SHARED = {"target", "drafter", "dtype", "mesh", "temperature", "top_k", "top_p", "batch_size"}
-_SHARED |= {"config", "depth", "rule", "strict", "backend", "json"}
+_SHARED = {"target", "drafter", "dtype", "quantization", "mesh", "temperature", "top_k", "top_p"}
+_SHARED |= {"batch_size", "config", "depth", "rule", "strict", "backend", "json"}
 
 
 def define_flags(values: flags.FlagValues) -> None:
