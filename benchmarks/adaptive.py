@@ -18,10 +18,11 @@ from jax import Array
 from meridian_jax import Decoder, ModelDrafter, Prompt, SpeculationConfig, read_prompts
 from meridian_jax.decoding.pair import DEFAULT_DRAFTER
 from meridian_jax.measuring import Ratio, bench, kept_profile
-from meridian_jax.models import Checkpoint, LanguageModel
+from meridian_jax.models import Checkpoint, Transformer
 from meridian_jax.scheduler import Adaptive
 
 TEXTS = Path(__file__).with_name("texts")
+FILLER = Path(__file__), Path(__file__).with_name("peers.py")
 SHARED: dict[str, Any] = {"max_new_tokens": 128, "temperature": 0}
 TURN = (
     "Scrivi una breve poesia in italiano sul mare. "
@@ -72,36 +73,45 @@ def rules(args: argparse.Namespace) -> None:
 
 
 def italian(args: argparse.Namespace) -> None:
-    """Continues 2,048 tokens of prose."""
-    ids = default_pair().models.tokenizer.encode((TEXTS / "italian.txt").read_text("utf-8"))
-    assert len(ids) >= 2048
-    modes = adaptive(default_pair(), longest=2048 + SHARED["max_new_tokens"])
-    modes["adaptive at 0.7"] = modes["adaptive"] | {"temperature": 0.7}
-    race(default_pair(), [Prompt(ids[:2048], "italian")], modes)
+    """Continues 4,096 tokens of prose. The text is shorter, so code in English comes before it."""
+    tokenizer = default_pair().models.tokenizer
+    prose = tokenizer.encode((TEXTS / "italian.txt").read_text("utf-8"))[:2048]
+    before = tokenizer.encode("".join(path.read_text("utf-8") for path in FILLER))[:2048]
+    assert len(before + prose) == 4096
+    modes = adaptive(default_pair(), longest=4096 + SHARED["max_new_tokens"])
+    race(default_pair(), [Prompt(before + prose, "italian")], modes)
+
+
+def thinking(args: argparse.Namespace) -> None:
+    """SmolLM3-3B thinks, and an int4 copy of it drafts."""
+    decoder = Decoder("HuggingFaceTB/SmolLM3-3B", "self:int4")
+    race(decoder, args.prompts[:6], adaptive(decoder), thinking=True)
 
 
 class OffByOne(NamedTuple):
     """A model that is as sure as ever, of the wrong token."""
 
-    model: LanguageModel
+    model: Transformer
 
     def init_cache(self, batch: int, capacity: int) -> Any:
         """The model's."""
         return self.model.init_cache(batch, capacity)
 
-    def __call__(self, tokens: Array, start: Array, cache: Any) -> tuple[Array, Any]:
+    def forward_block(self, *arguments: Any) -> tuple[Array, Array | None, Any]:
         """The model's."""
-        return self.model(tokens, start, cache)
+        return self.model.forward_block(*arguments)
 
-    def logits(self, states: Array) -> Array:
+    def block_logits(self, states: Array, count: Array | None) -> Array:
         """Each is given to the next id."""
-        return jnp.roll(self.model.logits(states), 1, axis=-1)
+        return jnp.roll(self.model.block_logits(states, count), 1, axis=-1)
 
 
 def useless(args: argparse.Namespace) -> None:
     """A drafter that costs what the default one does, and is always wrong."""
     policy = Adaptive(SpeculationConfig(), kept_profile(Decoder()).for_batch(1), False)
-    drafter = ModelDrafter(OffByOne(Checkpoint.open(DEFAULT_DRAFTER).load(int8=True)), "useless")
+    drafter = ModelDrafter(
+        OffByOne(Checkpoint.open(DEFAULT_DRAFTER).load(quantization="int8")), "useless"
+    )
     race(Decoder(drafter=drafter), args.prompts[:3], {"adaptive": {"policy": policy}})
 
 
@@ -136,7 +146,8 @@ def turn(args: argparse.Namespace) -> None:
 
 def main() -> None:
     """Runs the cases that are named."""
-    cases = {f.__name__: f for f in (pair, rules, italian, useless, itself, batch, copying, turn)}
+    functions = pair, rules, italian, thinking, useless, itself, batch, copying, turn
+    cases = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--prompts", required=True, help="files, separated by commas")

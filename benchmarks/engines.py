@@ -69,35 +69,52 @@ def transformers(settings: dict[str, Any], dtype: str, mode: str = "plain") -> E
     return decode
 
 
-def llama_cpp(settings: dict[str, Any], depth: str = "0") -> Engine:
-    """`llama.cpp:DEPTH`. Its Python binding takes no draft model, so the loop here drafts."""
-    from llama_cpp import Llama
+class LlamaModel:
+    """A GGUF model behind llama.cpp's C API, which computes only the logits that are asked for."""
 
-    threads = {"n_threads": os.cpu_count(), "n_threads_batch": os.cpu_count()}
-    target, drafter = (
-        Llama(path, n_ctx=1024, logits_all=True, use_mmap=False, verbose=False, **threads)
-        for path in settings["gguf"]
-    )
+    def __init__(self, path: str, flash_attention: bool) -> None:
+        import llama_cpp
 
-    def predict(model: Llama, text: list[int], last: int = 1) -> list[int]:
-        kept = Llama.longest_token_prefix(model.input_ids[: model.n_tokens].tolist(), text)
-        model.n_tokens = min(kept, len(text) - last)
-        model.eval(text[model.n_tokens :])
-        return model.scores[len(text) - last : len(text)].argmax(-1).tolist()
+        threads = len(os.sched_getaffinity(0))
+        options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash_attention}
+        self._api, self._batch = llama_cpp, llama_cpp.llama_batch_init(1024, 0, 1)
+        self.model = llama_cpp.Llama(path, n_ctx=1024, use_mmap=False, verbose=False, **options)
+        self.cached: list[int] = []
+
+    def predict(self, text: list[int], last: int = 1) -> list[int]:
+        """Returns the most likely token after each of the `last` tokens of `text`."""
+        import numpy as np
+
+        api, context, batch = self._api, self.model.ctx, self._batch
+        kept = min(self.model.longest_token_prefix(self.cached, text), len(text) - last)
+        api.llama_memory_seq_rm(api.llama_get_memory(context), 0, kept, -1)
+        batch.n_tokens, self.cached = len(text) - kept, text
+        for i, position in enumerate(range(kept, len(text))):
+            batch.token[i], batch.pos[i] = text[position], position
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+            batch.logits[i] = position >= len(text) - last
+        if status := api.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        logits = np.ctypeslib.as_array(api.llama_get_logits(context), (last, self.model.n_vocab()))
+        return logits.argmax(-1).tolist()
+
+
+def llama_cpp(settings: dict[str, Any], depth: str = "0", attention: str = "") -> Engine:
+    """`llama.cpp:DEPTH` or `llama.cpp:DEPTH:flash`. Its library has no draft loop of its own."""
+    target, drafter = (LlamaModel(path, attention == "flash") for path in settings["gguf"])
 
     def decode(ids: list[int], budget: int, emit: Emit) -> None:
-        target.reset()
-        drafter.reset()
+        target.cached = drafter.cached = []
         emit(0)
-        new = predict(target, ids)
+        new = target.predict(ids)
         if int(depth):
-            predict(drafter, ids)
+            drafter.predict(ids)
         emit(1)
-        while len(new) < budget and target.token_eos() not in new:
+        while len(new) < budget and target.model.token_eos() not in new:
             drafts: list[int] = []
             while len(drafts) < min(int(depth), budget - len(new) - 1):
-                drafts += predict(drafter, ids + new + drafts)
-            wanted = predict(target, ids + new + drafts, len(drafts) + 1)
+                drafts += drafter.predict(ids + new + drafts)
+            wanted = target.predict(ids + new + drafts, len(drafts) + 1)
             accepted = len(os.path.commonprefix([drafts, wanted]))  # noqa: RUF071
             new += wanted[: accepted + 1]
             emit(accepted + 1)

@@ -84,6 +84,9 @@ def main() -> None:
     parser.add_argument("engines", nargs="+")
     parser.add_argument("--prompts", required=True, help="files, separated by commas")
     parser.add_argument("--rows", type=int, default=2)
+    parser.add_argument(
+        "--first_row", type=int, default=0, help="tune on other rows than you report"
+    )
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--prompt_tokens", type=int, help="repeat or cut prompts to this length")
     parser.add_argument("--target", default=DEFAULT_TARGET)
@@ -92,7 +95,8 @@ def main() -> None:
     parser.add_argument("--gguf", nargs=2, metavar=("TARGET", "DRAFTER"))
     args = parser.parse_args()
 
-    prompts = [p for path in args.prompts.split(",") for p in read_prompts(path)[: args.rows]]
+    rows = slice(args.first_row, args.first_row + args.rows)
+    prompts = [p for path in args.prompts.split(",") for p in read_prompts(path)[rows]]
     requests = Job(Decoder(args.target, "none").models, prompts, Options()).requests
     workers, races = [Worker(engine, vars(args)) for engine in args.engines], []
     for request in requests:

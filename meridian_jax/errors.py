@@ -81,9 +81,10 @@ def misspelt(wanted: Iterable[str], found: Iterable[str]) -> str:
 
 
 def check_version(found: object, version: int) -> None:
-    """Raises for a file of another format version."""
-    if found != version:
-        raise InputError(f"format_version is {found!r:.80}; this release reads {version}")
+    """Raises unless a file's format version is from 1 to `version`."""
+    if found not in range(1, version + 1):
+        known = "1" if version == 1 else f"1 to {version}"
+        raise InputError(f"format_version is {found!r:.80}; this release reads {known}")
 
 
 def _nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:

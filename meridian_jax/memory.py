@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 import jax
-import psutil
 from jax.sharding import Mesh
 
 from meridian_jax.errors import InputError
+from meridian_jax.ops import platform
 
 
 def count(shapes: Mapping[str, tuple[int, ...]]) -> int:
@@ -15,19 +15,18 @@ def count(shapes: Mapping[str, tuple[int, ...]]) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
-def check_fits(name: str, needs: Mapping[str, int], mesh: Mesh | None, advice: str) -> None:
+def check_fits(name: str, needs: Mapping[str, float], mesh: Mesh | None, advice: str) -> None:
     """Raises if the bytes that each device `needs`, by their purpose, exceed all that it has.
 
     A pass needs some more, so this refuses only what is certain to fail.
     """
     devices = jax.local_devices()[:1] if mesh is None else mesh.local_devices
-    if devices[0].platform == "cpu":  # Such devices share the machine's memory.
-        where, copies, held = "this machine", len(devices), psutil.virtual_memory().total
+    device, held = devices[0], platform.memory_limit(devices[0])
+    if platform.shares_host_memory(device):
+        where, copies = "this machine", len(devices)
     else:
-        where, copies = f"each {devices[0].device_kind}", 1
-        held = (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
-    if devices[0].platform == "gpu":
-        advice += ". JAX takes 75% of a GPU, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise"
+        where, copies = f"each {device.device_kind}", 1
+    advice = ". ".join(filter(None, (advice, platform.memory_advice(device))))
     if (total := copies * sum(needs.values())) > held:
         parts = ", ".join(f"{_size(copies * n)} for {use}" for use, n in needs.items() if n)
         raise InputError(

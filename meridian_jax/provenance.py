@@ -25,7 +25,10 @@ class Synthetic:
 
 @dataclasses.dataclass(frozen=True)
 class Measured:
-    """Numbers from a run of loaded checkpoints. The optional fields are None where unknown."""
+    """Numbers from a run of loaded checkpoints. The optional fields are None where unknown.
+
+    The exception is `quantization`, the target's weight format: None means that it had none.
+    """
 
     kind: ClassVar[str] = "measured"
     harness: str
@@ -40,6 +43,7 @@ class Measured:
     top_p: float | None = None
     rule: str | None = None
     device: str | None = None
+    quantization: str | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -49,8 +53,25 @@ class Measured:
                 wanted = getattr(field.type, "__name__", field.type)
                 raise ValueError(f"{field.name} must be a non-empty {wanted}, not {value!r}")
 
+    @property
+    def models(self) -> str:
+        """The target, its quantization if any, and the drafter, in words."""
+        stored = f" in {self.quantization}" if self.quantization else ""
+        return f"{self.target_model}{stored} drafted by {self.draft_checkpoint}"
+
 
 Provenance: TypeAlias = Synthetic | Measured
+
+
+NEWEST_FORMAT = 2
+
+
+def format_version(*provenances: object) -> int:
+    """Returns the version of a file or report that holds these provenances.
+
+    Version 2 adds `quantization`. Whatever has no need of it stays at 1, which every release reads.
+    """
+    return 2 if any(getattr(one, "quantization", None) for one in provenances) else 1
 
 
 def as_json(provenance: Provenance) -> dict[str, object]:

@@ -8,6 +8,7 @@ import huggingface_hub  # noqa: F401  It must find its own cache before XDG_CACH
 import jax
 import pytest
 
+from meridian_jax.ops.cpu import library
 from tests.toys import THINKER, cut_to_layers
 
 # Compiling is most of the suite's time. Commands run in a subprocess are still fully optimised.
@@ -32,6 +33,13 @@ def _no_network(request, monkeypatch):
         monkeypatch.setattr(socket, "getaddrinfo", refuse)
 
 
+@pytest.fixture(params=["native", "xla"])
+def native_and_xla(request, monkeypatch):
+    """Runs a test on the fastest native kernels, and again on the XLA path."""
+    name = "xla" if request.param == "xla" else library.fastest_instruction_set()
+    monkeypatch.setenv("MERIDIAN_CPU_KERNELS", name)
+
+
 @pytest.fixture
 def edited(tmp_path):
     """Copies a checkpoint, with some keys of one JSON file changed."""
@@ -54,7 +62,7 @@ def first_layers(tmp_path):
 def no_loading(monkeypatch):
     """Fails the test if it reads any weights."""
     monkeypatch.setattr(
-        "meridian_jax.models.Checkpoint.load", lambda *_: pytest.fail("weights were loaded")
+        "meridian_jax.models.Checkpoint.load", lambda *_, **__: pytest.fail("weights were loaded")
     )
 
 

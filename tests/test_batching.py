@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 
 from meridian_jax.decoding import Plan, Sampling, Weights, programs
-from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.prefill import Prefill
 from meridian_jax.drafters import NgramDrafter
 from meridian_jax.models import Checkpoint
-from meridian_jax.models.linear import Linear, for_passes, tiles_pay
 from meridian_jax.scheduler import Fixed
 from tests.toys import THINKER, VOCAB, Markov, request, run
 
 
 @pytest.mark.slow
 def test_a_draining_batch_halves_and_keeps_each_rows_cycles(monkeypatch):
+    monkeypatch.setenv("MERIDIAN_CPU_KERNELS", "xla")  # Idle rows cost the native kernels nothing.
     table = np.random.default_rng(0).normal(size=(VOCAB, VOCAB)).astype(np.float32)
     arguments = Weights(Markov(3 * table), NgramDrafter()), Plan(vocab_size=VOCAB, policy=Fixed(1))
     requests = [request([i], budget) for i, budget in enumerate([5, 90, 8, 30, 12])]
@@ -32,6 +31,7 @@ def test_a_draining_batch_halves_and_keeps_each_rows_cycles(monkeypatch):
     assert [(t.token_ids, t.cycles) for t in shrunk] == [(t.token_ids, t.cycles) for t in whole]
 
 
+@pytest.mark.usefixtures("native_and_xla")
 def test_a_shared_start_is_read_once_and_gives_the_same_cache():
     weights, rng = Weights(Checkpoint.open(THINKER).load(jnp.float32)), np.random.default_rng(0)
     system = rng.integers(300, size=70).tolist()
@@ -39,18 +39,9 @@ def test_a_shared_start_is_read_once_and_gives_the_same_cache():
     prompts += [prompts[0][::-1], system[:65]]
     prefill, passes = Prefill(weights, 128), []
     read = prefill._read
-    prefill._read = lambda *arguments: passes.append(prompt) or read(*arguments)
+    prefill._read = lambda *arguments: (
+        passes.extend([prompt] * arguments[-1][0]) or read(*arguments)
+    )
     for prompt in prompts:
         jax.tree.map(np.testing.assert_array_equal, prefill(prompt), Prefill(weights, 128)(prompt))
-    assert [passes.count(prompt) for prompt in prompts] == [3, 3, 1, 1, 3, 0]
-
-
-@pytest.mark.skipif(not tiles_pay(jnp.bfloat16), reason="only tiles are fused")
-def test_a_wide_pass_inside_a_loop_makes_no_widened_copy_of_its_weights():
-    weight = np.random.default_rng(0).normal(size=(1024, 1024)).astype(jnp.bfloat16)
-    layer, rows = Linear([weight], dtype=jnp.bfloat16, tiled=True), np.eye(8, 1024, dtype="float32")
-    layer, options = for_passes(layer, len(rows))
-    lowered = jax.jit(lambda layer, go, x: when(go, layer, x)).lower(layer, True, rows)
-    compiled = lowered.compile(options)
-    assert compiled.memory_analysis().temp_size_in_bytes < weight.nbytes
-    np.testing.assert_array_equal(compiled(layer, True, rows), weight[:, :8].T.astype("float32"))
+    assert [passes.count(prompt) for prompt in prompts] == [89, 89, 25, 25, 89, 0]

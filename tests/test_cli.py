@@ -128,7 +128,7 @@ def test_quantization_reaches_the_decoder_only_if_it_names_a_format(
     capsys, monkeypatch, tmp_path, command, quantization
 ):
     def refuse(*_, **keywords):
-        raise InputError(keywords.get("quantization", "unquantized"))
+        raise InputError(keywords["quantization"] or "unquantized")
 
     monkeypatch.setattr("meridian_jax.cli.decoding_flags.Decoder", refuse)
     arguments = [f"--out={tmp_path}/out" if command in ("profile", "record") else "--prompt=a"]

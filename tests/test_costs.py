@@ -82,7 +82,7 @@ def test_a_table_comes_back_from_its_file(table, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format_version = 1", "format_version = 2", "this release reads 1"),
+        ("format_version = 1", "format_version = 3", "this release reads 1 to 2"),
         ("catch_up_us", "catchup_us", "did you mean 'catch_up_us'"),
         ("105.0,", "", "a time a depth"),
         ("105.0", "nan", "verify_us must be a number"),

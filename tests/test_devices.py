@@ -21,7 +21,8 @@ from meridian_jax.drafters import NgramDrafter, deepspec
 from meridian_jax.drafters.deepspec_config import DeepSpecConfig
 from meridian_jax.measuring.device_bench import QWEN3_4B, QWEN3_SAMPLING
 from meridian_jax.mesh import make_mesh
-from meridian_jax.models.transformer import Tensors, Transformer, tensor_shapes
+from meridian_jax.models.tensors import TensorShapes
+from meridian_jax.models.transformer import Transformer, tensor_shapes
 from meridian_jax.scheduler import Fixed
 
 FULL = bool(os.environ.get("MERIDIAN_TEST_ALL_LAYERS"))
@@ -31,19 +32,18 @@ SAMPLER = QWEN3_SAMPLING.sampler()
 Shape = jax.ShapeDtypeStruct
 
 
-def zeros(shapes):
-    zero = np.zeros((), jnp.bfloat16)
-    return Tensors(lambda name: np.broadcast_to(zero, shapes[name]), jnp.bfloat16)
+def shapes_of(shapes):
+    return TensorShapes(shapes, jnp.bfloat16)
 
 
 def step_arguments(backend, batch, monkeypatch, mesh=None, drafter=NgramDrafter, layers=LAYERS):
     monkeypatch.setattr(jax, "default_backend", lambda: backend)  # The model chooses layouts by it.
     config = dataclasses.replace(QWEN3_4B, rotary_layers=(True,) * layers)
     shares = mesh.shape["model"] if mesh else 1
-    tensors = zeros(tensor_shapes(config.share(shares)))
-    own = jax.eval_shape(lambda: Transformer(config, tensors, shares=shares))
+    tensors = shapes_of(tensor_shapes(config.share(shares)))
+    own = Transformer(config, tensors, shares=shares)
     target = jax.tree.map(lambda x: Shape((shares * len(x), *x.shape[1:]), x.dtype), own)
-    weights = Weights(target, jax.eval_shape(drafter))
+    weights = Weights(target, drafter())
     strict = DEPTH if batch > 1 and not FULL else None  # One wide pass to compile, and not four.
     plan = Plan(
         vocab_size=VOCAB, policy=Fixed(DEPTH), backend=backend, strict_depth=strict, mesh=mesh
@@ -139,7 +139,7 @@ def released(kind, monkeypatch, *, whole_target):
         **{"block_size": DEPTH, "mask_token_id": 151669} | own,
     )
     assert config.kind == kind
-    drafter = functools.partial(deepspec.build, config, zeros(config.tensor_shapes()), kind)
+    drafter = functools.partial(deepspec.build, config, shapes_of(config.tensor_shapes()), kind)
     return step_arguments("tpu", 2, monkeypatch, drafter=drafter, layers=config.target_layers)
 
 

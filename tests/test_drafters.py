@@ -88,7 +88,9 @@ def test_the_hybrid_copies_a_long_match_and_leaves_the_rest_to_its_model():
     assert not state.read.any()  # With every row copied, the model never ran.
 
 
-@pytest.mark.parametrize("form", ["{}", "ngram+{}", "{}:int8", "ngram+{}:int8"])
+@pytest.mark.parametrize(
+    "form", ["{}", "ngram+{}", "{}:int8", "ngram+{}:int4", "self", "self:int8", "ngram+self:int4"]
+)
 def test_a_drafter_is_named_as_it_was_asked_for(form):
     name = form.format(THINKER.resolve())
     pair = Decoder(THINKER, name).models
@@ -100,7 +102,9 @@ def model():
     return Checkpoint.open(DATA / "qwen3").load(jnp.float32)
 
 
-def test_the_draft_cache_equals_a_fresh_prefill_after_rejections_and_full_accepts(model):
+def test_the_draft_cache_equals_a_fresh_prefill_after_rejections_and_full_accepts(monkeypatch):
+    monkeypatch.setenv("MERIDIAN_CPU_KERNELS", "xla")  # Its weights and caches are plain arrays.
+    model = Checkpoint.open(DATA / "qwen3").load(jnp.float32)
     # The same weights with a little noise, so that it is right about half the time.
     rng = np.random.default_rng(0)
     noisy = jax.tree.map(lambda w: w * np.float32(rng.normal(1, 0.1, w.shape)), model)
@@ -117,7 +121,7 @@ def test_the_draft_cache_equals_a_fresh_prefill_after_rejections_and_full_accept
         for ours, theirs in zip(
             *jax.device_get(list(map(jax.tree.leaves, (cache, fresh)))), strict=True
         ):
-            np.testing.assert_allclose(ours[:, :, :read], theirs[:, :, :read], atol=1e-4)
+            np.testing.assert_allclose(ours[..., :read, :], theirs[..., :read, :], atol=1e-4)
         seen.add((log.proposed.item(), log.accepted.item()))
     assert {(2, 0), (2, 1), (2, 2)} <= seen
 

@@ -19,8 +19,9 @@ LAYERS = [
     "drafters scheduler",
     "models",
     "figures memory mesh prompt_files",
+    "ops",
     "display files prompts",
-    "defaults errors lazy limits provenance terminal version pallas_kernels",
+    "defaults errors lazy limits provenance terminal version waiting pallas_kernels",
 ]
 RANK = {part: index for index, line in enumerate(LAYERS) for part in line.split()}
 SOURCES = [

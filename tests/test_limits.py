@@ -54,6 +54,7 @@ def test_a_model_that_cannot_fit_is_refused_with_its_size(edited, no_loading):
 
 
 def test_the_size_is_that_of_the_real_arrays(monkeypatch):
+    monkeypatch.setenv("MERIDIAN_CPU_KERNELS", "xla")  # Packing would pad so small a model.
     asked = []
     monkeypatch.setattr(
         "meridian_jax.memory.check_fits", lambda _, needs, *rest: asked.append(needs)

@@ -40,6 +40,7 @@ def test_split_logits_match_transformers(name, shape):
 
 
 def test_each_device_reads_and_holds_only_its_share(monkeypatch):
+    monkeypatch.setenv("MERIDIAN_CPU_KERNELS", "xla")  # Packing would pad so small a model.
     sizes, read = [], Checkpoint.read
 
     def counted(*arguments):

@@ -12,6 +12,7 @@ from meridian_jax.decoding import Decoder, Options
 from meridian_jax.errors import InputError, check_int, naming
 from meridian_jax.prompt_files import read_prompts
 from meridian_jax.prompts import Prompt
+from meridian_jax.waiting import waiting_for
 
 
 def prompts(values: flags.FlagValues) -> list[Prompt]:
@@ -61,7 +62,7 @@ def options(values: flags.FlagValues) -> dict[str, Any]:
 
 def decoder(values: flags.FlagValues) -> Decoder:
     """The models, opened but not loaded."""
-    keywords: dict[str, Any] = {"dtype": values.dtype, "mesh": device_flags.mesh(values)}
-    if values.quantization != "none":
-        keywords["quantization"] = values.quantization
-    return Decoder(values.target, values.drafter, **keywords)
+    quantization = None if values.quantization == "none" else values.quantization
+    options = {"dtype": values.dtype, "mesh": device_flags.mesh(values)}
+    with waiting_for("Opening the checkpoints"):
+        return Decoder(values.target, values.drafter, quantization=quantization, **options)

@@ -28,8 +28,6 @@ def run(values: flags.FlagValues) -> int:
 def _decode(job: Job, options: Options, values: flags.FlagValues) -> int:
     several, failed = len(job.requests) > 1, False
     live = not values.json and (options.batch_size == 1 or not several)
-    if sys.stderr.isatty():
-        print("Loading. A first run also downloads and compiles.", file=sys.stderr)
     # Streaming, so that Ctrl-C is heard between two cycles.
     for response in _printed_live(job) if live else job.responses(streaming=True):
         failed |= response.finish_reason == "error"

@@ -15,6 +15,7 @@ from absl import flags
 from meridian_jax.errors import InputError, check_choice
 from meridian_jax.terminal import printable
 from meridian_jax.version import __version__
+from meridian_jax.waiting import waiting_for
 
 # Described here, so that listing them imports none of them.
 _COMMANDS = {
@@ -76,7 +77,8 @@ def _run(arguments: list[str]) -> int:
     if extra and not getattr(definitions, "TAKES_FILES", False):
         raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
     # This import loads JAX and takes seconds, so it waits until the flags are parsed.
-    command = importlib.import_module(f"meridian_jax.cli.{arguments[0]}")
+    with waiting_for("Importing JAX"):
+        command = importlib.import_module(f"meridian_jax.cli.{arguments[0]}")
     return command.run(values, *extra)
 
 

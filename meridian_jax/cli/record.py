@@ -10,8 +10,10 @@ from absl import flags
 from meridian_jax.cli import decoding_flags
 from meridian_jax.cli.costs import with_costs
 from meridian_jax.cli.flags.record import define_flags as define_flags
+from meridian_jax.decoding import Options
 from meridian_jax.errors import InputError
 from meridian_jax.measuring import record
+from meridian_jax.measuring.trace_file import stored_provenance
 from meridian_jax.prompt_files import starter_prompts
 
 
@@ -26,6 +28,8 @@ def run(values: flags.FlagValues) -> int:
     given = values.prompt or values.prompts
     prompts = decoding_flags.prompts(values) if given else starter_prompts(values.rows)
     decoder = decoding_flags.decoder(values)
+    # A trace that is resumed keeps its drafter, so that is the one to profile.
+    decoder.models = decoder.models.for_run(Options(**options), stored_provenance(values.out))
     options = with_costs(decoder, prompts, options)
     done = record(
         decoder,

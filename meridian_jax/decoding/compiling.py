@@ -1,14 +1,16 @@
-"""Compiling a function of the weights ahead of time, and keeping the result on disk."""
+"""Compiles functions of the weights ahead of time, and keeps the programs on disk."""
 
 import functools
 import os
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from meridian_jax.models.linear import for_passes
+# XLA compiles without holding the GIL, so the next program can be traced meanwhile.
+_COMPILERS = ThreadPoolExecutor(2, "meridian-compile")
 
 
 def cache_folder() -> Path:
@@ -31,21 +33,65 @@ def bound(function: Callable[..., Any], **settings: Hashable) -> Callable[..., A
     return functools.partial(function, **settings)
 
 
-def compile_with(
-    weights: Any, function: Callable[..., Any], *args: Any, rows: int = 1
-) -> Callable[..., Any]:
-    """Compiles `function(weights, *args)` with the first of `args` donated, and binds `weights`.
+class PendingWeights(NamedTuple):
+    """Weights that another thread may still be loading.
 
-    They are flattened once, because walking a model's modules takes milliseconds a call. `rows`
-    is the fewest that a pass of theirs has.
+    Attributes:
+      shapes: The same pytree with a `jax.ShapeDtypeStruct` for each array, to compile for.
+      wait: Returns the weights, once they have loaded.
     """
-    weights, options = for_passes(weights, rows)
-    leaves, structure = jax.tree.flatten(weights)
-    return functools.partial(
-        _apply.lower(function, structure, leaves, *args).compile(options or None), leaves
-    )
+
+    shapes: Any
+    wait: Callable[[], Any]
+
+    @classmethod
+    def of(cls, weights: Any) -> "PendingWeights":
+        """Wraps weights that have already loaded. Pending ones are returned as they are."""
+        return weights if isinstance(weights, cls) else cls(weights, lambda: weights)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+class Program:
+    """`function(weights, *args)`, compiling in the background. Calling it takes `args` alone.
+
+    Args:
+      weights: A pytree, or `PendingWeights`. It is flattened once, and not at every call.
+      function: What to compile. Programs of the same function object share their compilation.
+      *args: The other arguments, or their shapes. The first is donated at every call.
+    """
+
+    def __init__(self, weights: Any, function: Callable[..., Any], *args: Any) -> None:
+        self._weights = PendingWeights.of(weights)
+        leaves, structure = jax.tree.flatten(self._weights.shapes)
+        jitted = _apply_donating if args else _apply_to_weights
+        lowered = jitted.lower(function, structure, leaves, *args)
+        self._compiled: Future[Any] = _COMPILERS.submit(lowered.compile)
+        if jax.process_count() > 1:  # Hosts must compile their programs in the same order.
+            self._compiled.result()
+        self._lowered = lowered
+
+    @functools.cached_property
+    def shapes(self) -> Any:
+        """The shapes of the function's results, with their shardings if it runs on a mesh."""
+        leaves = jax.tree.leaves(self._weights.shapes)
+        on_mesh = any(isinstance(getattr(x, "sharding", None), jax.NamedSharding) for x in leaves)
+        return self._compiled.result().out_info if on_mesh else self._lowered.out_info
+
+    def wait(self) -> None:
+        """Returns once it has compiled."""
+        self._compiled.result()
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs the program, after waiting for it to compile and for the weights to load."""
+        return self._compiled.result()(self._leaves, *args)
+
+    @functools.cached_property
+    def _leaves(self) -> list[Any]:
+        return jax.tree.leaves(self._weights.wait())
+
+
 def _apply(function: Callable[..., Any], structure: Any, leaves: list[Any], *args: Any) -> Any:
     return function(jax.tree.unflatten(structure, leaves), *args)
+
+
+_apply_donating = jax.jit(_apply, static_argnums=(0, 1), donate_argnums=3)
+_apply_to_weights = jax.jit(_apply, static_argnums=(0, 1))

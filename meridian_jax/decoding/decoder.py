@@ -13,6 +13,7 @@ from meridian_jax.drafters import Drafter
 from meridian_jax.errors import InputError
 from meridian_jax.files import PathLike
 from meridian_jax.mesh import MeshLike
+from meridian_jax.ops import Quantization
 from meridian_jax.prompts import Content, Prompt
 
 
@@ -51,12 +52,15 @@ class Decoder:
 
     Args:
       target: a hub id or a folder.
-      drafter: a hub id or folder, `ngram`, `none` or a `Drafter` of your own. `ngram+` before a
-        model copies long matches first, and `:int8` after it rounds its weights. `auto` is
-        SmolLM2-135M-Instruct for the default target, with both on a CPU, and else `ngram`.
+      drafter: a hub id or folder, `self`, `ngram`, `none` or a `Drafter` of your own. `ngram+`
+        before a model copies long matches first, and `:int8` or `:int4` after it quantizes its
+        weights. For the default target, `auto` is SmolLM2-135M-Instruct, with `ngram+` and `:int8`
+        on a CPU. For others it is `ngram+self:int4` where that pays and fits, and else `ngram`.
       dtype: `bfloat16` or `float32`, for weights and cache.
       mesh: (data, model): split the batch over `data` devices, and the target over `model`. Or a
         `jax.sharding.Mesh` whose axes have those names.
+      quantization: `int8` or `int4` stores the target's matrices as grouped integers. It changes
+        the output, so provenance records it.
     """
 
     def __init__(
@@ -66,12 +70,13 @@ class Decoder:
         *,
         dtype: DTypeName = "bfloat16",
         mesh: MeshLike | None = None,
+        quantization: Quantization | None = None,
     ) -> None:
         cache_programs_on_disk()
-        self.models = ModelPair(target, drafter, dtype, mesh)
+        self.models = ModelPair(target, drafter, dtype, mesh, quantization)
 
     def with_drafter(self, drafter: PathLike | Drafter | None) -> Self:
-        """Another decoder. It shares this one's target, if that has been loaded."""
+        """Another decoder. It shares this one's target."""
         other = copy.copy(self)
         other.models = self.models.with_drafter(drafter)
         return other

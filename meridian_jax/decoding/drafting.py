@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 import pallas_kernels
-from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.state import State
 from meridian_jax.drafters import Context, Drafter, Proposal
 from meridian_jax.errors import InputError
+from meridian_jax.ops import when
 from meridian_jax.scheduler.revising import Reviser
 
 

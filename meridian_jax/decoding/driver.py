@@ -8,6 +8,7 @@ from meridian_jax.decoding.programs import Programs
 from meridian_jax.decoding.slots import retire
 from meridian_jax.decoding.state import Info
 from meridian_jax.decoding.transcript import Transcript
+from meridian_jax.waiting import waiting_for
 
 
 def drive(programs: Programs, transcripts: Iterable[Transcript]) -> Iterator[Transcript]:
@@ -20,9 +21,10 @@ def drive(programs: Programs, transcripts: Iterable[Transcript]) -> Iterator[Tra
         admitted = dict(zip(free, waiting, strict=False))
         for slot, transcript in admitted.items():
             began, request = time.perf_counter(), transcript.request
-            if request.prompt != last_prompt:  # A prompt's samples share one prefill.
-                last_prompt, caches = request.prompt, programs.prefill(request.prompt)
-            state = programs.admit(state, slot, request, caches)
+            with waiting_for("Reading the prompt"):
+                if request.prompt != last_prompt:  # A prompt's samples share one prefill.
+                    last_prompt, caches = request.prompt, programs.prefill(request.prompt)
+                state = programs.admit(state, slot, request, caches)
             transcript.prefill_seconds += time.perf_counter() - began
         running |= admitted
         if not running:

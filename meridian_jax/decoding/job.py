@@ -16,6 +16,7 @@ from meridian_jax.decoding.slots import Request
 from meridian_jax.decoding.state import Finish, Plan
 from meridian_jax.decoding.transcript import Transcript
 from meridian_jax.errors import InputError, naming
+from meridian_jax.ops import platform
 from meridian_jax.prompts import Content, Prompt, as_prompts
 from meridian_jax.scheduler import (
     Adaptive,
@@ -32,6 +33,13 @@ _ERRORS = {
     Finish.ERROR: "the target's logits hold NaN or +inf, or are all -inf",
     Finish.DRAFTER_ERROR: "the drafter gave an id that its logits cannot have drawn",
 }
+
+
+def _passes(policy: Policy) -> tuple[int, ...] | None:
+    """Returns the depths to compile a forward pass for, or None for `Plan`'s default."""
+    if isinstance(policy, Adaptive) and not platform.padding_is_free():
+        return tuple(policy.costs.depths)  # Its costs hold for these passes alone.
+    return None
 
 
 class Job:
@@ -52,6 +60,7 @@ class Job:
         *,
         dense: bool = False,
     ) -> None:
+        pair = pair.for_run(options)
         self._pair, self._options = pair, options
         self._sampling = options.sampling(pair.sampling)
         self._config = options.speculation(pair.default_config(options.policy))
@@ -90,7 +99,7 @@ class Job:
             return
         stop, (batch, capacity) = self._options.stop_strings, self._shape(requests)
         programs = Programs(
-            self._pair.weights(drafting=self.plan.policy.max_depth > 0),
+            self._pair.start_loading(drafting=self.plan.policy.max_depth > 0),
             self.plan,
             self._sampling.sampler(),
             batch=batch,
@@ -200,7 +209,7 @@ class Job:
                 options.backend, block=options.rule == "block" and not one_text, mesh=pair.mesh
             ),
             mesh=pair.mesh,
-            passes=tuple(policy.costs.depths) if isinstance(policy, Adaptive) else None,
+            passes=_passes(policy),
             dense=dense and one_text and isinstance(policy, Fixed),
         )
 

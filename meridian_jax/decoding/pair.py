@@ -4,17 +4,26 @@ import copy
 import datetime
 import functools
 import os
-import platform
+import threading
 import warnings
-from typing import Literal, Self, get_args
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from platform import machine
+from typing import Any, Generic, Self, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 
-from meridian_jax import memory, provenance
+from meridian_jax import defaults, memory, provenance
+from meridian_jax.decoding import auto_drafter
+from meridian_jax.decoding.auto_drafter import DEFAULT_CPU_DRAFTER as DEFAULT_CPU_DRAFTER
+from meridian_jax.decoding.auto_drafter import DEFAULT_DRAFTER as DEFAULT_DRAFTER
+from meridian_jax.decoding.compiling import PendingWeights
 from meridian_jax.decoding.drafter_source import DraftModel, open_drafter
+from meridian_jax.decoding.options import Options
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.decoding.state import Weights
+from meridian_jax.defaults import DTypeName as DTypeName
 from meridian_jax.drafters import Drafter
 from meridian_jax.drafters.deepspec import DeepSpecCheckpoint
 from meridian_jax.drafters.deepspec_config import check_feature_layers
@@ -25,16 +34,32 @@ from meridian_jax.limits import MAX_DEPTH
 from meridian_jax.mesh import MODEL, MeshLike, make_mesh, replicated, rows_a_group
 from meridian_jax.models import Checkpoint, Tokenizer, Transformer
 from meridian_jax.models.transformer import tensor_shapes
+from meridian_jax.ops import Quantization, WeightFormat, platform
 from meridian_jax.scheduler import SpeculationConfig
 from meridian_jax.version import __version__
+from meridian_jax.waiting import waiting_for
 
-DTypeName = Literal["bfloat16", "float32"]
+DEFAULT_TARGET = defaults.TARGET
+DEFAULT_PAIR_CPU_DEPTH = defaults.PAIR_CPU_DEPTH
 
-DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_DRAFTER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Measured, on a CPU alone: see docs/performance.md.
-DEFAULT_CPU_DRAFTER = f"ngram+{DEFAULT_DRAFTER}:int8"
-DEFAULT_PAIR_CPU_DEPTH = 3
+T = TypeVar("T")
+
+
+class _Once(Generic[T]):
+    """A value that is loaded when first asked for, and only once however many threads ask."""
+
+    def __init__(self) -> None:
+        self._lock, self._values = threading.Lock(), list[T]()
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._values)
+
+    def get(self, load: Callable[[], T]) -> T:
+        with self._lock:
+            if not self._values:
+                self._values.append(load())
+            return self._values[0]
 
 
 class ModelPair:
@@ -46,10 +71,12 @@ class ModelPair:
         drafter: PathLike | Drafter | None,
         dtype: DTypeName,
         mesh: MeshLike | None = None,
+        quantization: Quantization | None = None,
     ) -> None:
         dtype_name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
         check_choice("dtype", dtype_name, get_args(DTypeName))
         self.dtype = jnp.dtype(dtype_name)
+        self.format = WeightFormat(self.dtype, quantization)
         self.mesh = None if mesh is None else make_mesh(mesh)
         self.checkpoint = Checkpoint.open(target)
         if self.mesh is not None:
@@ -59,14 +86,33 @@ class ModelPair:
             self.sampling = Sampling.from_hf(self.checkpoint.generation)
         self._trained_thinking: str | None
         self.tokenizer = Tokenizer(self.checkpoint)
+        self._target = _Once[Transformer]()
         self._take(drafter)
 
     def with_drafter(self, drafter: PathLike | Drafter | None) -> Self:
-        """Another pair, which shares this one's target once that is loaded."""
+        """Returns another pair, which shares this one's target."""
         pair = copy.copy(self)
-        vars(pair).pop("_loaded_drafter", None)
         pair._take(drafter)
         return pair
+
+    def for_run(self, options: Options, *stored: object) -> Self:
+        """Returns the pair that a run with these options uses, which is nearly always this one.
+
+        Where `auto` chose a quantized copy of the target, a bare lookup is the other candidate. A
+        prior, a cost table or a `stored` provenance that was measured with either of them selects
+        that one. Otherwise the batch size decides.
+        """
+        if not self._may_use_lookup:
+            return self
+        measurements = options.speculation(SpeculationConfig()).acceptance_prior, options.costs
+        sources = [*stored, *(getattr(measured, "provenance", None) for measured in measurements)]
+        names = [getattr(source, "draft_checkpoint", None) for source in sources]
+        small = options.batch_size <= auto_drafter.LARGEST_SELF_DRAFTED_BATCH
+        if self.drafter_name in names or (small and auto_drafter.LOOKUP not in names):
+            pair = copy.copy(self)
+            pair._may_use_lookup = False
+            return pair
+        return self.with_drafter(auto_drafter.LOOKUP)
 
     @property
     def drafter_name(self) -> str:
@@ -108,7 +154,7 @@ class ModelPair:
         """The scheduler's defaults, with a measured baseline for a policy that cannot find one."""
         names = self.checkpoint.name, self._draft_files and self._draft_files.name
         default_pair = names == (DEFAULT_TARGET, DEFAULT_DRAFTER)
-        if default_pair and jax.default_backend() == "cpu" and policy != "adaptive":
+        if default_pair and platform.on_cpu() and policy != "adaptive":
             return SpeculationConfig(baseline_proposal_len=DEFAULT_PAIR_CPU_DEPTH)
         most = min(self.block_size or MAX_DEPTH, SpeculationConfig.max_proposal_len)
         return SpeculationConfig(baseline_proposal_len=most, max_proposal_len=most)
@@ -128,6 +174,7 @@ class ModelPair:
             top_p=float(sampling.top_p),
             rule=rule,
             device=jax.devices()[0].device_kind,
+            quantization=self.format.quantization,
         )
 
     def setup(self, *, strict: bool) -> dict[str, str]:
@@ -136,7 +183,7 @@ class ModelPair:
         return {
             "dtype": self.dtype.name,
             "jax": jax.__version__,
-            "host": f"{platform.machine()}, {os.cpu_count()} cores",
+            "host": f"{machine()}, {os.cpu_count()} cores",
             "mesh": "x".join(map(str, mesh)),
             "passes": "strict" if strict else "by depth",
         }
@@ -147,11 +194,13 @@ class ModelPair:
         """Raises if the weights, a batch's caches and `training` bytes cannot fit together."""
         size, drafter = self.dtype.itemsize, self._drafter
         own = self.checkpoint.config.share(1 if self.mesh is None else self.mesh.shape[MODEL])
-        needs, width = {"its weights": size * memory.count(tensor_shapes(own))}, own.cache_width
+        weights = memory.count(tensor_shapes(own))
+        needs, width = {"its weights": weights * self.format.bytes_per_weight}, own.cache_width
         if drafting and isinstance(drafter, DraftModel):
             weights, drafter_width = drafter.sizes
-            weight_size = 0 if self._shares_weights else 1 if drafter.int8 else size
-            needs["the drafter's"], width = weights * weight_size, width + drafter_width
+            each = WeightFormat(self.dtype, drafter.quantization).bytes_per_weight
+            needs["the drafter's"] = 0 if self._shares_weights else weights * each
+            width += drafter_width
         rows = batch and rows_a_group(self.mesh, batch)[0] + 1  # Prefill has a row of its own.
         needs[f"a batch of {batch} with room for {capacity} tokens"] = (
             rows * capacity * width * size
@@ -169,23 +218,48 @@ class ModelPair:
 
     def weights(self, *, drafting: bool = True) -> Weights:
         """Loads what has not been loaded, after checking the files of both."""
-        self.check_memory(drafting=drafting)
-        if not drafting:
-            return Weights(self._target)
-        self.check_weights()
-        return Weights(self._target, self._loaded_drafter)
+        self._check_loadable(drafting)
+        with waiting_for("Loading weights"):
+            return self._load(drafting)
+
+    def start_loading(self, *, drafting: bool = True) -> PendingWeights:
+        """Like `weights`, but loads in another thread, so that programs can compile meanwhile."""
+        loaded = self._target.is_loaded and (self._loaded_drafter.is_loaded or not drafting)
+        if loaded or self.mesh is not None:
+            return PendingWeights.of(self.weights(drafting=drafting))
+        self._check_loadable(drafting)
+        target, drafter = (
+            self.checkpoint.shapes(self.dtype, self.format.quantization),
+            self._drafter,
+        )
+        if isinstance(drafter, DraftModel):
+            drafter = drafter.shapes(self.dtype)
+        device = jax.config.jax_default_device  # This setting belongs to a thread.
+
+        def load() -> Weights:
+            with jax.default_device(device):
+                return self._load(drafting)
+
+        loader = ThreadPoolExecutor(1, "meridian-load")
+        loading = loader.submit(load)
+        loader.shutdown(wait=False)
+        return PendingWeights(Weights(target, drafter if drafting else None), loading.result)
 
     def _take(self, drafter: PathLike | Drafter | None) -> None:
+        chosen: Any = drafter
         if drafter == "auto":
-            model = DEFAULT_CPU_DRAFTER if jax.default_backend() == "cpu" else DEFAULT_DRAFTER
-            drafter = model if self.checkpoint.name == DEFAULT_TARGET else "ngram"
-        self._drafter = opened = open_drafter(drafter)
+            chosen = auto_drafter.choose(
+                self.checkpoint, self.format, on_mesh=self.mesh is not None
+            )
+        self._may_use_lookup = drafter == "auto" and isinstance(chosen, DraftModel)
+        self._drafter = opened = open_drafter(chosen, self.checkpoint)
+        self._loaded_drafter = _Once[Drafter | None]()
         self._draft_files = opened.checkpoint if isinstance(opened, DraftModel) else None
         self._trained_thinking = None
         if isinstance(self._draft_files, DeepSpecCheckpoint):
             self._draft_files.check_fits(self.checkpoint)
             self._trained_thinking = self._draft_files.config.thinking
-        elif self._draft_files is not None:
+        elif self._draft_files is not None and self._draft_files != self.checkpoint:
             Tokenizer(self._draft_files).check_same_as(self.tokenizer)
         if layers := feature_layers(opened):
             check_feature_layers("feature_layers", layers, self.checkpoint.config.num_layers)
@@ -193,23 +267,28 @@ class ModelPair:
     @property
     def _shares_weights(self) -> bool:
         """Whether the target drafts for itself, as it is."""
-        same = self._draft_files == self.checkpoint and self.mesh is None
-        return same and isinstance(self._drafter, DraftModel) and not self._drafter.int8
+        drafter, same = self._drafter, self._draft_files == self.checkpoint and self.mesh is None
+        return (
+            same
+            and isinstance(drafter, DraftModel)
+            and drafter.quantization == self.format.quantization
+        )
 
-    @functools.cached_property
-    def _target(self) -> Transformer:
-        return self.checkpoint.load(self.dtype, self.mesh)
+    def _check_loadable(self, drafting: bool) -> None:
+        self.check_memory(drafting=drafting)
+        if drafting:
+            self.check_weights()
 
-    @functools.cached_property
-    def _loaded_drafter(self) -> Drafter | None:
-        """Whole on every device: its passes are too small to repay talking between them."""
+    def _load(self, drafting: bool) -> Weights:
+        load = functools.partial(self.checkpoint.load, quantization=self.format.quantization)
+        target = self._target.get(lambda: load(self.dtype, self.mesh))
+        if not drafting:
+            return Weights(target)
+        return Weights(target, self._loaded_drafter.get(lambda: self._load_drafter(target)))
+
+    def _load_drafter(self, target: Transformer) -> Drafter | None:
+        """It is whole on every device: its passes are too small to repay talking between them."""
         drafter = self._drafter
         if isinstance(drafter, DraftModel):
-            files, int8 = drafter.checkpoint, drafter.int8
-            if isinstance(files, DeepSpecCheckpoint):
-                drafter = files.load(self.dtype, drafter.name, int8=int8)
-            elif self._shares_weights:
-                drafter = drafter.around(self._target)
-            else:
-                drafter = drafter.around(files.load(self.dtype, int8=int8))
+            drafter = drafter.around(target) if self._shares_weights else drafter.load(self.dtype)
         return drafter if self.mesh is None else replicated(drafter, self.mesh)

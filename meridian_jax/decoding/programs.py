@@ -2,19 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from meridian_jax.decoding import slots
-from meridian_jax.decoding.compiling import compile_with
+from meridian_jax.decoding.compiling import PendingWeights, Program
 from meridian_jax.decoding.loop import loop
 from meridian_jax.decoding.prefill import Prefill
 from meridian_jax.decoding.state import Caches, Info, Plan, State, Weights
 from meridian_jax.decoding.step import step
 from meridian_jax.mesh import rows_a_group, to_host
+from meridian_jax.ops import platform
+from meridian_jax.waiting import waiting_for
 from pallas_kernels import Sampler
 
 _LEAST_CAPACITY = 512
@@ -40,7 +41,7 @@ class Programs:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: Weights | PendingWeights,
         plan: Plan,
         sampler: Sampler,
         *,
@@ -48,23 +49,31 @@ class Programs:
         capacity: int,
         streaming: bool,
     ) -> None:
-        began = time.perf_counter()
+        began, pending = time.perf_counter(), PendingWeights.of(weights)
         self.batch, self.streaming = batch, streaming
-        self._weights, self._plan, self._capacity = weights, plan, capacity
+        self._weights, self._plan, self._capacity = pending, plan, capacity
         self._sampler = sampler
-        self._parameters = sum(leaf.size for leaf in jax.tree.leaves(weights.target))
-        self.prefill = Prefill(weights, capacity, plan.mesh)
-        rows = math.prod(rows_a_group(plan.mesh, batch))
-        self._start = jitted_empty_state.lower(weights, plan, sampler, rows, capacity).compile()
-        state = self._start.out_info
-        row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), state.rows)
-        self._admit = _admit.lower(state, np.int32(0), row, self.prefill.shapes).compile()
-        self._advance = self._compile_advance(state)
+        self._parameters = sum(leaf.size for leaf in jax.tree.leaves(pending.shapes.target))
+        with waiting_for("Compiling"):
+            self.prefill = Prefill(pending, capacity, plan.mesh)
+            rows = math.prod(rows_a_group(plan.mesh, batch))
+            start = jitted_empty_state.lower(pending.shapes, plan, sampler, rows, capacity)
+            self._start = start.compile()
+            state = start.out_info if plan.mesh is None else self._start.out_info
+            self._advance = self._compile_advance(state)
+            row = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype), state.rows
+            )
+            self._admit = _admit.lower(state, np.int32(0), row, self.prefill.shapes).compile()
+            self.prefill.wait()
+            self._advance.wait()
         self.compile_seconds = time.perf_counter() - began
+        with waiting_for("Loading weights"):
+            pending.wait()
 
     def start(self) -> State:
         """A batch with every row free."""
-        return self._start(self._weights, self._sampler)
+        return self._start(self._weights.wait(), self._sampler)
 
     def admit(self, state: State, slot: int, request: slots.Request, caches: Caches) -> State:
         """Gives row `slot` to a prefilled request."""
@@ -72,9 +81,13 @@ class Programs:
         return jax.block_until_ready(self._admit(state, np.int32(slot), row, caches))
 
     def halving_pays(self, steps: int) -> bool:
-        """Whether this many steps of half the batch repay a compile. Only a CPU feels idle rows."""
+        """Whether this many steps of half the batch repay a compile."""
         plan = self._plan
-        if jax.default_backend() != "cpu" or plan.strict_depth is not None or plan.mesh is not None:
+        if (
+            not platform.padding_is_costly()
+            or plan.strict_depth is not None
+            or plan.mesh is not None
+        ):
             return False
         return self._parameters * (self.batch // 2) * steps > _COMPILE_PRODUCTS
 
@@ -83,6 +96,7 @@ class Programs:
         state, self.batch = slots.keep(state, keep), len(keep)
         began = time.perf_counter()
         self._advance = self._compile_advance(state)
+        self._advance.wait()
         self.compile_seconds += time.perf_counter() - began
         return state
 
@@ -94,8 +108,7 @@ class Programs:
         state, log, steps = self._advance(state, np.int32(max_steps))
         return state, Info(*(field[: int(steps)] for field in to_host(log)))
 
-    def _compile_advance(self, state: State) -> Callable[..., Any]:
-        rows, _ = rows_a_group(self._plan.mesh, self.batch)
+    def _compile_advance(self, state: State) -> Program:
         if self.streaming:
-            return compile_with(self._weights, step, state, rows=rows)
-        return compile_with(self._weights, loop, state, np.int32(0), rows=rows)
+            return Program(self._weights, step, state)
+        return Program(self._weights, loop, state, np.int32(0))

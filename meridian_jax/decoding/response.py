@@ -13,7 +13,6 @@ from meridian_jax.scheduler import Basis, GuardStatus
 if TYPE_CHECKING:  # Decoding does not wait for Matplotlib.
     from meridian_jax.figures import Figure
 
-FORMAT_VERSION = 1
 
 PROPOSAL_LEN = "meridian.speculation.proposal_len"
 ACCEPTED_LENGTH = "meridian.speculation.accepted_length"
@@ -176,7 +175,7 @@ class Response:
     def to_json(self) -> dict[str, Any]:
         """Plain values, as `meridian generate --json` prints them."""
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": origin.format_version(self.provenance),
             "id": self.id,
             "sample": self.sample,
             "text": self.text,

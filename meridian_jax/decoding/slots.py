@@ -12,10 +12,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from meridian_jax.decoding import sharding
-from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.state import Caches, Finish, Plan, Rows, State, Weights
 from meridian_jax.drafters import Block
 from meridian_jax.mesh import DATA
+from meridian_jax.ops import when
 from pallas_kernels import Sampler
 
 
@@ -103,7 +103,7 @@ def prefill(
         taken = sharding.of_weights(mesh), held, *[sharding.WHOLE] * 3
         read = sharding.on_each_device(mesh, prefill, taken, held)
         return read(weights, caches, tokens, start, count)
-    _, features, cache = weights.read(tokens, start, caches.target)
+    _, features, cache = weights.read(tokens, start, caches.target, count)
     block, drafter = Block(tokens, start, count, is_prompt=True, features=features), weights.drafter
     return Caches(cache, None if drafter is None else drafter.commit(caches.drafter, block))
 

@@ -15,6 +15,8 @@ from meridian_jax.drafters import Drafter
 from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.mesh import make_mesh
 from meridian_jax.models import LanguageModel
+from meridian_jax.models.protocol import as_block_model
+from meridian_jax.ops import Placement
 from meridian_jax.scheduler import Policy, Router
 from meridian_jax.scheduler.phase import RouterState
 from pallas_kernels import Backend, Rule, Sampler
@@ -26,12 +28,16 @@ class Weights(NamedTuple):
     target: LanguageModel
     drafter: Drafter | None = None
 
-    def read(self, tokens: Array, start: Array, cache: Any) -> tuple[Array, Array | None, Any]:
-        """The target's states, the features that the drafter asks for if any, and its cache."""
-        if layers := feature_layers(self.drafter):
-            return self.target.with_features(tokens, start, cache, layers)  # type: ignore[attr-defined]
-        states, cache = self.target(tokens, start, cache)
-        return states, None, cache
+    def read(
+        self, tokens: Array, start: Array, cache: Any, count: Array | None = None
+    ) -> tuple[Array, Array | None, Any]:
+        """Runs the target over the first `count` [B] of `tokens` [B, W], from `start` [B] on.
+
+        Returns its hidden states, the features that the drafter reads if any, and its KV cache.
+        """
+        placement = Placement.chain(start, tokens.shape[1], count)
+        target = as_block_model(self.target)
+        return target.forward_block(tokens, placement, cache, feature_layers(self.drafter))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 import pallas_kernels
-from meridian_jax.decoding.branching import when
 from meridian_jax.decoding.drafting import Drafts
-from meridian_jax.decoding.state import State, Weights
+from meridian_jax.decoding.state import Finish, State, Weights
 from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.mesh import model_axis
+from meridian_jax.models.protocol import as_block_model
+from meridian_jax.ops import when
 from pallas_kernels.shards import Vocabulary, agreed_max
 
 
@@ -62,8 +63,9 @@ def _verify_at(
     keys: Array,
 ) -> tuple[Any, Verified]:
     cache, block = before[0], block[:, : depth + 1]
-    states, features, cache = weights.read(block, length - 1, cache)
-    raw = jax.lax.optimization_barrier(weights.target.logits(states))  # Not fused into its readers.
+    count = jnp.where(state.rows.finish == Finish.RUNNING, drafts.lengths + 1, 0)
+    states, features, cache = weights.read(block, length - 1, cache, count)
+    raw = as_block_model(weights.target).block_logits(states, count)
     vocabulary, q = Vocabulary(model_axis(state.plan.mesh)), drafts.logits
     found = pallas_kernels.verify(
         raw,

@@ -19,7 +19,8 @@ from meridian_jax.errors import InputError, naming
 from meridian_jax.files import write_whole
 from meridian_jax.models.checkpoint import EMBEDDING, Checkpoint
 from meridian_jax.models.files import CONFIG, WEIGHTS, Files, Part, read_tensor
-from meridian_jax.models.transformer import Tensors
+from meridian_jax.models.tensors import Tensors, TensorShapes
+from meridian_jax.ops import Quantization
 
 _COMPARED = (slice(0, 256),)  # rows of the embedding, which stand for the whole target
 
@@ -71,9 +72,24 @@ class DeepSpecCheckpoint(Files):
             f"the drafter {self.name} is for another target{known} than {target.name}: {reason}"
         )
 
-    def load(self, dtype: DTypeLike, name: str, *, int8: bool) -> DSparkDrafter | Eagle3Drafter:
-        """Reads the weights onto the default device."""
-        return build(self.config, Tensors(self.read, dtype, int8=int8), name)
+    def load(
+        self,
+        dtype: DTypeLike,
+        name: str,
+        *,
+        quantization: Quantization | None = None,
+        int8: bool = False,
+    ) -> DSparkDrafter | Eagle3Drafter:
+        """Reads the weights onto the default device. The options are `Checkpoint.load`'s."""
+        tensors = Tensors(self.read, dtype, quantization=quantization, int8=int8)
+        return build(self.config, tensors, name)
+
+    def shapes(
+        self, dtype: DTypeLike, name: str, quantization: Quantization | None = None
+    ) -> DSparkDrafter | Eagle3Drafter:
+        """Returns what `load` would, with a `jax.ShapeDtypeStruct` for each array."""
+        tensors = TensorShapes(self.config.tensor_shapes(), dtype, quantization=quantization)
+        return build(self.config, tensors, name)
 
 
 def build(config: DeepSpecConfig, tensors: Tensors, name: str) -> DSparkDrafter | Eagle3Drafter:

@@ -1,46 +1,34 @@
-"""The Qwen3 layer of DeepSpec's drafters. Each attends in its own way, so it comes in halves."""
+"""The Qwen3 layers of DeepSpec's drafters. Each drafter attends in its own way."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
 from meridian_jax.models.config import ModelConfig
-from meridian_jax.models.rope import Rotation
-from meridian_jax.models.transformer import Tensors
+from meridian_jax.models.tensors import Tensors
 
 
-class DraftLayer(nnx.Module):
-    """Keys and values have a product of their own, since the target's features need no queries."""
+class DraftLayers(nnx.Module):
+    """All of a drafter's layers, stacked, as the parts before and after attention.
 
-    def __init__(self, config: ModelConfig, index: int, tensors: Tensors) -> None:
-        name, eps, bias = f"layers.{index}", config.norm_eps, config.qkv_bias
-        attn, mlp = f"{name}.self_attn", f"{name}.mlp"
-        self.head_dim = config.head_dim
-        self.attention_norm = tensors.norm(f"{name}.input_layernorm", eps)
-        self.q = tensors.linear(f"{attn}.q_proj", bias=bias)
-        self.kv = tensors.linear(f"{attn}.k_proj", f"{attn}.v_proj", bias=bias)
-        self.q_norm = tensors.norm(f"{attn}.q_norm", eps)
-        self.k_norm = tensors.norm(f"{attn}.k_norm", eps)
-        self.out = tensors.linear(f"{attn}.o_proj", bias=bias)
-        self.mlp_norm = tensors.norm(f"{name}.post_attention_layernorm", eps)
-        self.gate_up = tensors.linear(f"{mlp}.gate_proj", f"{mlp}.up_proj")
-        self.down = tensors.linear(f"{mlp}.down_proj")
+    Keys and values have a matmul of their own, since the target's features need no queries.
+    """
 
-    def queries(self, x: Array, rotation: Rotation) -> Array:
-        """[B, W, in] to [B, W, H, D]."""
-        return rotation.apply(self.q_norm(self._heads(self.q(x))))
+    def __init__(self, config: ModelConfig, tensors: Tensors) -> None:
+        tensors, bias = tensors.layers("layers", config.num_layers), config.qkv_bias
+        self.attention_norm = tensors.norm("input_layernorm", config.norm_eps)
+        self.q = tensors.linear("self_attn.q_proj", bias=bias)
+        self.kv = tensors.linear("self_attn.k_proj", "self_attn.v_proj", bias=bias)
+        self.attention = tensors.attention(config)
+        self.out = tensors.linear("self_attn.o_proj", bias=bias)
+        self.mlp = tensors.mlp(config)
 
-    def keys_and_values(self, x: Array, rotation: Rotation) -> tuple[Array, Array]:
-        """[B, W, in] to two of [B, W, G, D]."""
-        keys, values = jnp.split(self._heads(self.kv(x)), 2, axis=2)
-        return rotation.apply(self.k_norm(keys)), values
+    def qkv(self, x: Array, layer: ArrayLike = 0) -> Array:
+        """Projects `x` [B, W, inputs] to its queries, keys and values, side by side."""
+        return jnp.concatenate([self.q(x, layer), self.kv(x, layer)], axis=-1)
 
-    def finish(self, x: Array, attended: Array) -> Array:
-        """Adds what attention found [B, W, H * D] to `x`, and then the feed-forward part."""
-        x += self.out(attended)
-        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up)
-
-    def _heads(self, x: Array) -> Array:
-        return x.reshape(*x.shape[:2], -1, self.head_dim)
+    def finish(self, x: Array, attended: Array, layer: ArrayLike = 0) -> Array:
+        """Adds attention's output, and then the MLP's, to the residual stream `x`."""
+        x += self.out(attended, layer)
+        return x + self.mlp(x, layer)

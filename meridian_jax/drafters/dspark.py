@@ -5,7 +5,7 @@ S is the block size, and F the width of the features.
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,16 @@ from jax import Array
 
 from meridian_jax.drafters.chain import draw_chain
 from meridian_jax.drafters.deepspec_config import DeepSpecConfig
-from meridian_jax.drafters.deepspec_layer import DraftLayer
+from meridian_jax.drafters.deepspec_layer import DraftLayers
 from meridian_jax.drafters.protocol import Block, Context, Proposal
-from meridian_jax.models import attention, rope
-from meridian_jax.models.transformer import Cache, Tensors
+from meridian_jax.models.tensors import Tensors
+from meridian_jax.ops import KVCache, Placement
 
 _SPARE = 512  # A whole span of attention, which reads only those that are filled.
 
-# Given a layer's index and the blocks' queries, keys and values, it returns what they find.
-Attend: TypeAlias = Callable[[int, Array, Array, Array], Array]
+# Given the blocks' queries, keys and values, a cache and a layer's index, it returns the attended
+# values and the updated cache.
+Attend: TypeAlias = Callable[[Array, Any, Array], tuple[Array, Any]]
 
 
 class DSpark(nnx.Module):
@@ -32,33 +33,36 @@ class DSpark(nnx.Module):
         assert config.block_size is not None
         self.config, self.block_size, eps = config, config.block_size, config.layers.norm_eps
         markov, confident = config.markov_rank > 0, config.confidence_head
-        self.embedding = tensors.linear("embed_tokens")
+        self.embedding = tensors.vocabulary("embed_tokens")
         self.fuse, self.fused_norm = tensors.linear("fc"), tensors.norm("hidden_norm", eps)
-        self.layers = nnx.List(
-            DraftLayer(config.layers, index, tensors) for index in range(config.layers.num_layers)
-        )
-        self.norm, self.head = tensors.norm("norm", eps), tensors.linear("lm_head")
-        self.markov_in = tensors.linear("markov_head.markov_w1") if markov else None
-        self.markov_out = tensors.linear("markov_head.markov_w2") if markov else None
+        self.layers = DraftLayers(config.layers, tensors)
+        self.norm, self.head = tensors.norm("norm", eps), tensors.vocabulary("lm_head")
+        self.markov_in = tensors.vocabulary("markov_head.markov_w1") if markov else None
+        self.markov_out = tensors.vocabulary("markov_head.markov_w2") if markov else None
         self.confidence = tensors.linear("confidence_head.proj", bias=True) if confident else None
 
-    def context(self, features: Array, positions: Array) -> list[tuple[Array, Array]]:
-        """Each layer's keys and values for `features` [B, W, F] at `positions` [B, W]."""
-        fused = self.fused_norm(self.fuse(features))
-        rotation = rope.rotation(self.config.layers, positions)
-        return [layer.keys_and_values(fused, rotation) for layer in self.layers]
+    def context(self, features: Array, count: Array | None = None) -> Array:
+        """Fuses `features` [B, W, F] into the inputs of every layer's keys and values."""
+        return self.fused_norm(self.fuse(features, count=count))
 
-    def blocks(self, anchors: Array, starts: Array, attend: Attend) -> Array:
-        """The states [B, A, S, hidden] of blocks that open with `anchors` at `starts` [B, A]."""
-        offsets, flat = jnp.arange(self.block_size), (len(anchors), -1)
+    def blocks(self, anchors: Array, attend: Attend, cache: Any = None) -> tuple[Array, Any]:
+        """Runs blocks that open with `anchors` [B, A] and go on with mask tokens.
+
+        Returns their final hidden states [B, A, S, hidden], and the cache that `attend` updated.
+        """
+        offsets, layers = jnp.arange(self.block_size), self.layers
         tokens = jnp.where(offsets == 0, anchors[..., None], self.config.mask_token_id)
-        rotation = rope.rotation(self.config.layers, (starts[..., None] + offsets).reshape(flat))
-        x = self.embedding.embed(tokens.reshape(flat))
-        for index, layer in enumerate(self.layers):
-            read = layer.attention_norm(x)
-            heads = layer.queries(read, rotation), *layer.keys_and_values(read, rotation)
-            x = layer.finish(x, attend(index, *heads))
-        return self.norm(x).reshape(*tokens.shape, -1)
+
+        def run_layer(layer: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            x, cache = carry
+            attended, cache = attend(
+                layers.qkv(layers.attention_norm(x, layer), layer), cache, layer
+            )
+            return layers.finish(x, attended, layer), cache
+
+        x = self.embedding.embed(tokens.reshape(len(anchors), -1))
+        x, cache = jax.lax.fori_loop(0, self.config.layers.num_layers, run_layer, (x, cache))
+        return self.norm(x).reshape(*tokens.shape, -1), cache
 
     def follow(self, states: Array, logits: Array, previous: Array) -> tuple[Array, Array | None]:
         """Adds what the `previous` token says to the head's `logits`; and a confidence's logit."""
@@ -89,23 +93,22 @@ class DSparkDrafter:
         """The most that it can draft."""
         return self.network.block_size
 
-    def init(self, batch: int, capacity: int) -> Cache:
+    def init(self, batch: int, capacity: int) -> KVCache:
         """An empty cache, with room for a block after the longest text."""
-        config, dtype = self.network.config.layers, self.network.embedding.dtype
-        shape = batch, capacity + _SPARE, config.num_kv_heads, config.head_dim
-        return tuple(attention.init_cache(*shape, dtype) for _ in self.network.layers)
+        return self.network.layers.attention.init_cache(batch, capacity + _SPARE)
 
-    def propose(self, state: Cache, context: Context) -> tuple[Cache, Proposal]:
+    def propose(self, state: KVCache, context: Context) -> tuple[KVCache, Proposal]:
         """Without a confidence head, its confidence is its largest probability."""
-        network, start, caches = self.network, context.length[:, None] - 1, list(state)
-        positions = start + jnp.arange(self.block_size)
+        network, size = self.network, self.block_size
+        # The block borrows the slots after the context, which the next commit overwrites.
+        two_way = jnp.ones((len(context.length), size, size), bool)
+        placement = Placement.chain(context.length - 1, size, mask=two_way)
 
-        def attend(index: int, queries: Array, keys: Array, values: Array) -> Array:
-            # The block borrows the places after the context, which the next commit overwrites.
-            caches[index] = attention.write(caches[index], keys, values, positions)
-            return attention.attend(queries, caches[index], positions[:, -1:] + 0 * positions)
+        def attend(qkv: Array, cache: KVCache, layer: Array) -> tuple[Array, KVCache]:
+            return network.layers.attention(qkv, cache, placement, layer)
 
-        states = network.blocks(context.anchor[:, None], start, attend)[:, 0, : context.max_depth]
+        states, state = network.blocks(context.anchor[:, None], attend, state)
+        states = states[:, 0, : context.max_depth]
         heads = network.head(states)
         calibration = jnp.float32(network.config.calibration or [(1, 0)] * self.block_size)
 
@@ -114,13 +117,17 @@ class DSparkDrafter:
             slope, offset = calibration[index]
             return None, logits, None if odds is None else jax.nn.sigmoid(slope * odds + offset)
 
-        return tuple(caches), draw_chain(context, predict, None, at_least=states.shape[1])[1]
+        return state, draw_chain(context, predict, None, at_least=states.shape[1])[1]
 
-    def commit(self, state: Cache, block: Block) -> Cache:
-        """Stores every position's features. Those of rejected drafts are overwritten unread."""
+    def commit(self, state: KVCache, block: Block) -> KVCache:
+        """Stores the keys and values of the committed tokens' features."""
         assert block.features is not None
-        context = self.network.context(block.features, block.positions)
-        return tuple(
-            attention.write(cache, *heads, block.positions)
-            for cache, heads in zip(state, context, strict=True)
-        )
+        network, layers = self.network, self.network.layers
+        context = network.context(block.features, block.count)
+        placement = Placement.chain(block.start, context.shape[1], block.count)
+
+        def store(layer: Array, cache: KVCache) -> KVCache:
+            keys_and_values = layers.kv(context, layer, block.count)
+            return layers.attention(keys_and_values, cache, placement, layer)[1]
+
+        return jax.lax.fori_loop(0, network.config.layers.num_layers, store, state)

@@ -11,9 +11,11 @@ from jax import Array
 import pallas_kernels
 from meridian_jax.drafters.protocol import Block, Context, Proposal
 from meridian_jax.models import LanguageModel
+from meridian_jax.models.protocol import as_block_model
+from meridian_jax.ops import Placement, platform
 
-# After a full accept the drafter is two tokens behind. Two cost about what one does, since the
-# weights are read once, so every pass that drafts takes two.
+# After all drafts are accepted, the drafter is two tokens behind. So every forward pass that drafts
+# has room for two, and the second is padding when one will do.
 _WIDTH = 2
 _FAR_BEHIND = 3 * _WIDTH  # With more to read than this, a wide pass without logits is cheaper.
 
@@ -68,29 +70,42 @@ class ModelDrafter:
         """Reads a prompt at once. After a cycle, it only forgets the rejected drafts."""
         end = block.start + block.count
         if block.is_prompt:
-            return ModelState(self.model(block.tokens, block.start, state.cache)[1], end)
+            return ModelState(self._read(block.tokens, block.start, block.count, state)[1], end)
         return ModelState(state.cache, jnp.minimum(state.read, end))
 
+    def _read(
+        self, tokens: Array, start: Array, count: Array, state: ModelState
+    ) -> tuple[Array, Any]:
+        """Runs the first `count` of `tokens`, and returns the hidden states and the KV cache."""
+        placement = Placement.chain(start, tokens.shape[1], count)
+        states, _, cache = as_block_model(self.model).forward_block(tokens, placement, state.cache)
+        return states, cache
+
     def _catch_up(self, state: ModelState, context: Context) -> ModelState:
-        width = 8 if jax.default_backend() == "cpu" else 128  # A CPU pays for padding.
+        width = platform.catch_up_width()
 
         def far_behind(state: ModelState) -> Array:
             return ((context.depth > 0) & (context.length - state.read > _FAR_BEHIND)).any()
 
         def read_on(state: ModelState) -> ModelState:
-            _, cache = self.model(_take(context.tokens, state.read, width), state.read, state.cache)
-            return ModelState(cache, jnp.minimum(state.read + width, context.length - 1))
+            count = jnp.clip(context.length - 1 - state.read, 0, width) * (context.depth > 0)
+            _, cache = self._read(
+                _take(context.tokens, state.read, width), state.read, count, state
+            )
+            return ModelState(cache, state.read + count)
 
         return jax.lax.while_loop(far_behind, read_on, state)
 
     def _advance(self, drafting: _Drafting, context: Context) -> _Drafting:
         """One pass. Rows that want a draft draw together, once all have caught up."""
-        (cache, read), text, made, depth, logits, confidence = drafting
+        state, text, made, depth, logits, confidence = drafting
         rows, known = jnp.arange(len(text)), context.length + jnp.minimum(made, depth)
-        start = jnp.maximum(jnp.minimum(read, known - _WIDTH), 0)
-        states, cache = self.model(_take(text, start, _WIDTH), start, cache)
-        read = jnp.minimum(start + _WIDTH, known)
-        raw = self.model.logits(states[rows, read - 1 - start])
+        start = jnp.minimum(state.read, known - 1)
+        count = jnp.minimum(known - start, _WIDTH) * (made < depth)
+        states, cache = self._read(_take(text, start, _WIDTH), start, count, state)
+        read = jnp.where(count > 0, start + count, state.read)
+        last = states[rows, jnp.maximum(count - 1, 0)][:, None]
+        raw = as_block_model(self.model).block_logits(last, jnp.minimum(count, 1))[:, 0]
         token, drawn_from = context.draw(raw, jnp.full_like(depth, made))
         ready = ((read == known) | (made >= depth)).all()
         # Past the end, a write is dropped.

@@ -14,7 +14,6 @@ from meridian_jax.measuring.ratios import Ratio
 from meridian_jax.measuring.rounding import Rounding
 from meridian_jax.scheduler import GuardStatus
 
-FORMAT_VERSION = 1
 PLAIN = "plain"
 
 Responses: TypeAlias = Sequence[Response]
@@ -62,7 +61,7 @@ class BenchReport(Tabulated):
         """Plain values, as `meridian bench --json` prints them."""
         first = {name: batch[0] for name, batch in self.trials[0][0].items()}
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": provenance.format_version(first[PLAIN].provenance),
             "provenance": provenance.as_json(first[PLAIN].provenance),
             "repeats": len(self.trials[0]),
             "modes": {
@@ -85,9 +84,9 @@ class BenchReport(Tabulated):
                 f"{found.flips} of {found.positions} positions; the worst logit gap is "
                 f"{found.worst_logit_gap:.3g}."
             )
-        run = provenance.as_json(self.trials[0][0][PLAIN][0].provenance)
-        template = "{kind} on {device}, {recorded_on}: {target_model} drafted by {draft_checkpoint}"
-        return [*lines, template.format_map(run)]
+        run = self.trials[0][0][PLAIN][0].provenance
+        assert isinstance(run, provenance.Measured)  # Only a Job makes the responses.
+        return [*lines, f"{run.kind} on {run.device}, {run.recorded_on}: {run.models}"]
 
     def _result(self, name: str) -> ModeResult:
         trials = list(itertools.chain(*self.trials))

@@ -49,7 +49,8 @@ def bench(
     checked = [Job(decoder.models, given, mode) for mode in settings.values()]
     named = [Prompt(p.content, r.id) for p, r in zip(given, checked[0].requests, strict=True)]
     batches = [named[i : i + shared.batch_size] for i in range(0, len(named), shared.batch_size)]
-    decoder.models.weights()  # A faulty drafter shows now, not after the target has loaded.
+    # A faulty drafter shows now, and not after the first trial.
+    target = decoder.models.for_run(shared).weights().target
 
     trials = [
         _race({name: Job(decoder.models, batch, mode) for name, mode in settings.items()})
@@ -57,7 +58,6 @@ def bench(
     ]
     width = 1 + max(job.plan.policy.max_depth for job in checked)
     plain = [response for trial in trials[: len(batches)] for response in trial[PLAIN]]
-    target = decoder.models.weights().target
     rounding = rounding and width > 1 and decoder.models.mesh is None
     return BenchReport(
         trials=[trials[i :: len(batches)] for i in range(len(batches))],

@@ -10,8 +10,6 @@ from meridian_jax import provenance
 from meridian_jax.display import Tabulated
 from meridian_jax.measuring.ratios import Ratio
 
-FORMAT_VERSION = 1
-
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
@@ -47,7 +45,8 @@ class DeviceReport(Tabulated):
     def to_json(self) -> dict[str, Any]:
         """Plain values, as `meridian bench --json` prints them."""
         origin = {"provenance": provenance.as_json(self.provenance), "jax": jax.__version__}
-        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self), **origin}
+        version = provenance.format_version(self.provenance)
+        return {"format_version": version, **dataclasses.asdict(self), **origin}
 
     def _rows(self) -> list[tuple[str, ...]]:
         speed = f"speed over {self.baseline} [95%]"

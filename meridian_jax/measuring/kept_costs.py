@@ -13,10 +13,12 @@ from meridian_jax.decoding.compiling import cache_folder
 from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.errors import InputError
 from meridian_jax.measuring.profiling import CONTEXTS, profile, profiled_plan
+from meridian_jax.ops import platform
 from meridian_jax.scheduler import CostTable, load_costs, save_costs
 from meridian_jax.terminal import ProgressBar
 
 _LONGEST = 4096  # A budget is seldom used up, and longer texts take long to time.
+_BRIEFLY = {"repeats": 2, "interpolate": True}  # A user is waiting for a first token.
 
 
 def kept_profile(
@@ -39,7 +41,8 @@ def kept_profile(
       progress: wraps a list of work, as `tqdm` does.
       **options: the fields of `Options`.
     """
-    pair, settings = decoder.models, Options.from_keywords(**options)
+    settings = Options.from_keywords(**options)
+    pair = decoder.models.for_run(settings)
     if pair.spans_hosts:
         raise InputError("several hosts must be given the same cost table")
     plan = profiled_plan(pair, settings)
@@ -48,7 +51,8 @@ def kept_profile(
     shapes: dict[str, Any] = {"batch_sizes": [*batch_sizes], "contexts": contexts}
     models = dataclasses.asdict(pair.provenance(Sampling(), "coupled", thinking=False))
     del models["recorded_on"]
-    key = repr([models, pair.setup(strict=settings.strict), shapes, plan.passes, plan.backend])
+    setup = pair.setup(strict=settings.strict) | {"kernels": platform.description(pair.dtype)}
+    key = repr([models, setup, shapes, plan.passes, plan.backend])
     path = cache_folder() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest():.16}.toml"
     with contextlib.suppress(InputError):
         return load_costs(path)
@@ -56,7 +60,7 @@ def kept_profile(
     pair.check_memory(max(batch_sizes), capacity)
     pair.check_weights()
     on_miss(path)
-    table = profile(decoder, progress=progress, **options | shapes)
+    table = profile(decoder, progress=progress, **options | shapes | _BRIEFLY)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         save_costs(table, path)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meridian_jax import defaults
 from meridian_jax.decoding import Decoder, Options, Plan, Weights
 from meridian_jax.decoding.backend import choose_backend
 from meridian_jax.decoding.pair import ModelPair
@@ -18,12 +19,13 @@ from meridian_jax.drafters.protocol import feature_layers
 from meridian_jax.errors import InputError, check_int
 from meridian_jax.limits import MAX_BATCH_SIZE, MAX_DEPTH
 from meridian_jax.measuring.timing import HeldStep, take_turns
+from meridian_jax.ops import platform
 from meridian_jax.scheduler import Costs, CostTable, Fixed
 from meridian_jax.scheduler.cost_table import check_rising
 from meridian_jax.terminal import ProgressBar
 
-CONTEXTS = 128, 1000
-_CPU_PASS = 4  # Five rows have the least time a token with AVX2: see docs/performance.md.
+CONTEXTS = defaults.PROFILE_CONTEXTS
+_CPU_DEPTH = 5  # Its six tokens are the most that AVX2 multiplies in one read of the weights.
 _BEHIND = 8  # tokens that the drafter is made to miss, to time its catching up
 
 
@@ -33,7 +35,8 @@ def profile(
     batch_sizes: Sequence[int] | None = None,
     depths: Sequence[int] | None = None,
     contexts: Sequence[int] = CONTEXTS,
-    repeats: int = 3,
+    repeats: int = defaults.PROFILE_REPEATS,
+    interpolate: bool = False,
     progress: ProgressBar = iter,
     **options: Any,
 ) -> CostTable:
@@ -43,13 +46,16 @@ def profile(
       decoder: the models.
       batch_sizes: by default, `batch_size`.
       depths: the passes to time, which `adaptive` then compiles. By default 1, 3, 7 and so on up
-        to the config's maximum, and 4 on a CPU. Depth 0 is always timed.
+        to the config's maximum, and 5 on a CPU. Depth 0 is always timed.
       contexts: the lengths of text to time them at.
       repeats: how often to time each.
+      interpolate: time less, and interpolate the rest by depth. The drafter is then timed at the
+        least and the greatest depth alone, and so are whole cycles after the first context.
       progress: wraps a list of work, as `tqdm` does.
       **options: the fields of `Options`.
     """
-    pair, settings = decoder.models, Options.from_keywords(**options)
+    settings = Options.from_keywords(**options)
+    pair = decoder.models.for_run(settings)
     check_int("repeats", repeats, 1)
     sizes = check_rising("batch_sizes", batch_sizes or [settings.batch_size], 1, MAX_BATCH_SIZE)
     contexts = check_rising("contexts", contexts, _BEHIND + 2, 2**30)
@@ -64,8 +70,12 @@ def profile(
     # The held text repeats, so a hybrid would only ever copy.
     timed = drafter.model if isinstance(drafter, HybridDrafter) else drafter
     weights = Weights(target, _Insistent(timed))
+    timed_depths = plan.passes or ()
+    if platform.padding_is_free():  # A pass then costs what its real tokens do, so a few serve all.
+        plan = dataclasses.replace(plan, passes=None)
     held = functools.partial(HeldStep, weights, plan, sampling.sampler(), capacity=capacity)
-    batches = [_time(held, size, plan.passes or (), contexts, repeats, progress) for size in sizes]
+    turns = functools.partial(take_turns, repeats=repeats, progress=progress)
+    batches = [_time(held, size, timed_depths, contexts, turns, interpolate) for size in sizes]
     if feature_layers(drafter):  # It reads each token's features as they come, so it misses none.
         batches = [dataclasses.replace(costs, catch_up_us=0.0) for costs in batches]
     if pair.block_size is not None:
@@ -79,8 +89,8 @@ def profiled_plan(pair: ModelPair, settings: Options, depths: Sequence[int] | No
     vocab, most = pair.checkpoint.config.vocab_size, settings.speculation(pair.default_config())
     if depths is None:
         passes = Plan(vocab_size=vocab, policy=Fixed(max(most.max_proposal_len, 1))).depths
-        if jax.default_backend() == "cpu" and passes[-1] > _CPU_PASS:
-            passes = tuple(sorted({*passes, _CPU_PASS}))
+        if platform.on_cpu() and passes[-1] > _CPU_DEPTH:
+            passes = tuple(sorted({*passes, _CPU_DEPTH}))
     else:
         passes = tuple(sorted({0, *check_rising("depths", depths, 0, MAX_DEPTH)}))
         check_int("the deepest of depths", passes[-1], 1)
@@ -104,25 +114,31 @@ def _time(
     size: int,
     depths: Sequence[int],
     contexts: Sequence[int],
-    repeats: int,
-    progress: ProgressBar,
+    turns: Callable[..., dict[tuple[str, int], list[float]]],
+    interpolate: bool,
 ) -> Costs:
     def at(context: int) -> dict[tuple[str, int], float]:
         """One context at a time, so that no more caches are held than a run would."""
-        step = held(batch=size, context=context)
+        step, first = held(batch=size, context=context), context == contexts[0]
+        cycles = (depths[0], depths[-1]) if interpolate and not first else depths
+        drafts = (depths[1], depths[-1]) if interpolate else depths[1:]
         runs: dict[tuple[str, int], Callable[[], object]] = {
-            ("cycle", d): step.at(d) for d in depths
+            ("cycle", d): step.at(d) for d in cycles
         }
-        runs |= {("draft", depth): step.drafting(depth) for depth in depths[1:]}
-        if context == contexts[0]:
+        runs |= {("draft", depth): step.drafting(depth) for depth in drafts}
+        if first:
             runs["behind", 1] = step.drafting(1, _BEHIND)
-        return {k: 1e6 * np.median(v) for k, v in take_turns(runs, repeats, progress).items()}
+        return {key: 1e6 * np.median(seconds) for key, seconds in turns(runs).items()}
 
-    us = [at(context) for context in contexts]
-    cycle, draft = (
-        np.array([[found.get((part, depth), 0) for depth in depths] for found in us])
-        for part in ("cycle", "draft")
-    )
+    def by_depth(found: dict[tuple[str, int], float], part: str, shape: np.ndarray) -> np.ndarray:
+        """Fills in the depths that were not timed, as `shape` plus a straight line."""
+        timed = [index for index, depth in enumerate(depths) if (part, depth) in found]
+        gaps = [found[part, depths[index]] - shape[index] for index in timed]
+        return shape + np.interp(depths, np.take(depths, timed), gaps)
+
+    us, flat = [at(context) for context in contexts], np.zeros(len(depths))
+    draft = np.array([by_depth({("draft", 0): 0, **found}, "draft", flat) for found in us])
+    cycle = np.array([by_depth(found, "cycle", by_depth(us[0], "cycle", flat)) for found in us])
     catch_up = max(us[0]["behind", 1] - draft[0, 1] / depths[1], 0) / _BEHIND
     # More drafts are never cheaper, whatever the noise says.
     draft, verify = (np.maximum.accumulate(x, axis=1).round(1) for x in (draft, cycle - draft))

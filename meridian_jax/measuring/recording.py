@@ -16,7 +16,7 @@ from meridian_jax.decoding.transcript import Transcript
 from meridian_jax.errors import InputError, check_int
 from meridian_jax.files import PathLike
 from meridian_jax.measuring.trace import Header, Record, digest
-from meridian_jax.measuring.trace_file import TraceWriter
+from meridian_jax.measuring.trace_file import TraceWriter, stored_provenance
 from meridian_jax.prompts import Content, Prompt, as_prompts
 from meridian_jax.scheduler import Fixed, SpeculationConfig
 
@@ -67,12 +67,13 @@ def record(
         options["config"] = SpeculationConfig(policy="fixed", **depths)  # type: ignore[arg-type]
     settings = Options.from_keywords(**options)
     prompts = as_prompts(prompts)  # A control reads them again.
-    job = Job(decoder.models, prompts, settings, dense=dense is not False)
+    pair = decoder.models.for_run(settings, stored_provenance(out))
+    job = Job(pair, prompts, settings, dense=dense is not False)
     _check_plan(job.plan, dense)
     arms = [_Arm(job, out, shard, store_text)]
     if control_out is not None:
         off = dataclasses.replace(settings, thinking=False)
-        control = Job(decoder.models, prompts, off, dense=job.plan.dense)
+        control = Job(pair, prompts, off, dense=job.plan.dense)
         arms.append(_Arm(control, control_out, shard, store_text))
         _check_control(*arms)
 

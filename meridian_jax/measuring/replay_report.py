@@ -12,7 +12,6 @@ from meridian_jax.display import Tabulated
 from meridian_jax.figures import INK, Figure
 from meridian_jax.terminal import printable
 
-FORMAT_VERSION = 1
 HINDSIGHT = "hindsight"
 _STAMP = "MODELLED, not timed"
 
@@ -46,7 +45,7 @@ class Comparison(Tabulated):
     def to_json(self) -> dict[str, Any]:
         """Plain values, as `meridian replay --json` prints them."""
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": provenance.format_version(self.provenance),
             "provenance": provenance.as_json(self.provenance),
             "responses": len(self.domains),
             "schedules": {name: self.summary(name) for name in self.speedups},

@@ -270,9 +270,7 @@ def _tokens(record: Record) -> int:
 
 def _about(trace: origin.Provenance, costs: origin.Provenance) -> str:
     text = (
-        f"{trace.target_model} drafted by {trace.draft_checkpoint}"
-        if isinstance(trace, origin.Measured)
-        else f"a synthetic trace ({trace.label})"
+        trace.models if isinstance(trace, origin.Measured) else f"a synthetic trace ({trace.label})"
     )
     times = (
         f"costs measured on {costs.device}"

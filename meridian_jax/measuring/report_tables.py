@@ -47,8 +47,8 @@ def describe(run: Study) -> str:
     known = {"depth": run.ledger.depth} | origin.as_json(source) | dict(settings)
     shown = "depth", "policy", "rule", "temperature", "top_k", "top_p", "max_new_tokens", "seed"
     return (
-        f"Measured by {source.harness} on {source.recorded_on}: {source.target_model} drafted by "
-        f"{source.draft_checkpoint}, thinking {'on' if source.thinking_mode else 'off'}"
+        f"Measured by {source.harness} on {source.recorded_on}: {source.models}, "
+        f"thinking {'on' if source.thinking_mode else 'off'}"
         f"{'' if run.control is None else ', with a thinking-off control'}; "
         f"{', '.join(f'{name} {known[name]}' for name in shown if name in known)}."
     )

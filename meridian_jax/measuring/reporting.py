@@ -19,8 +19,6 @@ from meridian_jax.measuring.trace import Header
 from meridian_jax.measuring.trace_file import has_header, read_trace
 from meridian_jax.scheduler import SpeculationConfig
 
-FORMAT_VERSION = 1
-
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
@@ -68,7 +66,8 @@ class Report:
         stamp = {"stamp": report_tables.STAMP} if any(map(is_synthetic, self.runs)) else {}
         costs = dataclasses.asdict(self.config.cost)
         ceiling = {"ceiling_costs": costs | {"placeholder": self.config.cost.is_placeholder}}
-        return {**stamp, "format_version": FORMAT_VERSION, **first, **ceiling, "other_runs": others}
+        version = origin.format_version(*(run.ledger.provenance for run in self.runs))
+        return {**stamp, "format_version": version, **first, **ceiling, "other_runs": others}
 
     def to_html(self, timelines: Sequence[str] = ()) -> str:
         """One self-contained page. `timelines` has the ids of prompts whose responses to draw."""

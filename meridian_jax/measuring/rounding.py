@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from meridian_jax.decoding import Response, Weights
-from meridian_jax.decoding.compiling import compile_with
+from meridian_jax.decoding.compiling import Program
 from meridian_jax.decoding.prefill import Prefill
 from meridian_jax.decoding.programs import capacity_for
 from meridian_jax.models import LanguageModel
@@ -54,7 +54,7 @@ def _read(
     target: LanguageModel, cache: Any, ids: list[int], start: int, width: int
 ) -> tuple[Any, list[np.ndarray]]:
     blocks = np.pad(np.array(ids, np.int32), (0, -len(ids) % width)).reshape(-1, 1, width)
-    run = compile_with(target, _pass, cache, np.zeros((1, width), np.int32), np.zeros(1, np.int32))
+    run = Program(target, _pass, cache, np.zeros((1, width), np.int32), np.zeros(1, np.int32))
     rows: list[np.ndarray] = []
     for block in blocks:
         cache, logits = run(cache, block, np.array([start + len(rows)], np.int32))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from meridian_jax.decoding import Info, Plan, State, Weights, sharding, step
-from meridian_jax.decoding.compiling import bound, compile_with
+from meridian_jax.decoding.compiling import Program, bound
 from meridian_jax.decoding.drafting import draft
 from meridian_jax.decoding.keys import cycle_keys
 from meridian_jax.decoding.programs import capacity_for, jitted_empty_state
@@ -76,7 +76,6 @@ class HeldStep:
     ) -> None:
         self.context, self._weights = context, weights
         rows, groups = rows_a_group(plan.mesh, batch)
-        self._rows = rows
         capacity = capacity or capacity_for(context + plan.deepest + 1)
         self._state = jitted_empty_state(weights, plan, sampler, rows * groups, capacity)
         self._runner(_read_anchor, context - 1)()
@@ -101,7 +100,7 @@ class HeldStep:
     def _compile(self, function: Callable[..., Any], count: int) -> Callable[..., Any]:
         program = function if function is _step_at else bound(_on_each_device, own=function)
         arguments = self._state, *[jnp.int32(0)] * count
-        return compile_with(self._weights, program, *arguments, rows=self._rows)
+        return Program(self._weights, program, *arguments)
 
 
 def _step_at(weights: Weights, state: State, context: Array, depth: Array) -> tuple[State, Info]:

@@ -73,6 +73,14 @@ def has_header(path: PathLike) -> bool:
     return "provenance" in _first(read_lines(path), path).fields
 
 
+def stored_provenance(path: PathLike) -> object:
+    """Returns the provenance of the trace at `path`, or None if no trace can be read there."""
+    with contextlib.suppress(InputError):
+        if Path(path).is_file():
+            return _header(_first(read_lines(path), path)).provenance
+    return None
+
+
 def read_trace(path: PathLike, *, dense: bool = True) -> Trace:
     """Opens a trace that `record` wrote. Any fault is an InputError that names the line.
 

@@ -11,7 +11,7 @@ from meridian_jax.limits import MAX_TRACE_DEPTH
 from meridian_jax.measuring.dense import DenseTable, padded
 from meridian_jax.measuring.trace import Header, Record, Span
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = origin.NEWEST_FORMAT
 
 _DECIMALS = 5
 _SPAN_NAMES = [span.name.lower() for span in Span]
@@ -34,7 +34,7 @@ _SCALARS = {
 def header_to_json(header: Header) -> Json:
     """A trace's first line."""
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": origin.format_version(header.provenance),
         "provenance": origin.as_json(header.provenance),
         "settings": dict(header.settings),
     }

@@ -15,7 +15,9 @@ from meridian_jax.mesh import MeshLike, make_mesh
 from meridian_jax.models import loading
 from meridian_jax.models.config import Json, ModelConfig
 from meridian_jax.models.files import CONFIG, Files, Part, read_tensor
+from meridian_jax.models.tensors import TensorShapes
 from meridian_jax.models.transformer import Transformer, tensor_shapes
+from meridian_jax.ops import Quantization
 
 EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _GENERATION = "generation_config.json"
@@ -54,21 +56,28 @@ class Checkpoint(Files):
         dtype: DTypeLike = jnp.bfloat16,
         mesh: MeshLike | None = None,
         *,
+        quantization: Quantization | None = None,
         int8: bool = False,
         wide: bool = False,
     ) -> Transformer:
-        """Reads the weights onto the default device, or each share onto its devices in `mesh`.
+        """Reads the weights onto the default device, or each shard onto its devices in `mesh`.
 
-        `int8` rounds them to eight bits, which only a drafter can afford. `wide` lays them out for
-        passes of whole sequences, and not for decoding.
+        Args:
+          dtype: The dtype of the KV cache, and of weights that are not quantized.
+          mesh: The devices to shard the model over.
+          quantization: Stores the matrices as grouped "int8" or "int4", which changes the logits.
+          int8: Another way to say `quantization="int8"`.
+          wide: Has no effect, since one layout serves forward passes of every width.
         """
-        config = self.config
-        if _HEAD in self._tensor_files and config.tied_embeddings:
-            # As in transformers, a stored head that differs from the embedding is not tied.
-            same = np.array_equal(self.head(), self.read(EMBEDDING))
-            config = dataclasses.replace(config, tied_embeddings=same)
         devices = None if mesh is None else make_mesh(mesh)
-        return loading.load(config, self.read, dtype, devices, int8=int8, wide=wide)
+        options = {"quantization": quantization, "int8": int8}
+        return loading.load(self._stored_config, self.read, dtype, devices, **options)
+
+    def shapes(self, dtype: DTypeLike, quantization: Quantization | None = None) -> Transformer:
+        """Returns what `load` would on one device, with a `jax.ShapeDtypeStruct` for each array."""
+        config = self._stored_config
+        tensors = TensorShapes(tensor_shapes(config), dtype, quantization=quantization)
+        return Transformer(config, tensors)
 
     def read(self, name: str, part: Part = ()) -> np.ndarray:
         """A tensor, or a part of it, as it is stored."""
@@ -77,6 +86,14 @@ class Checkpoint(Files):
     def head(self) -> np.ndarray:
         """The weights that give logits, whether or not they are tied."""
         return self.read(_HEAD if _HEAD in self._tensor_files else EMBEDDING)
+
+    @functools.cached_property
+    def _stored_config(self) -> ModelConfig:
+        """As in transformers, a stored head that differs from the embedding is not tied."""
+        if _HEAD not in self._tensor_files or not self.config.tied_embeddings:
+            return self.config
+        same = np.array_equal(self.head(), self.read(EMBEDDING))
+        return dataclasses.replace(self.config, tied_embeddings=same)
 
     @functools.cached_property
     def _tensor_files(self) -> dict[str, Path]:

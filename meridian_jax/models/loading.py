@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 from meridian_jax.mesh import MODEL
 from meridian_jax.models.config import ModelConfig
 from meridian_jax.models.files import Part
-from meridian_jax.models.transformer import Tensors, Transformer, tensor_shapes
+from meridian_jax.models.tensors import Tensors
+from meridian_jax.models.transformer import Transformer, tensor_shapes
 
 Reader: TypeAlias = Callable[[str, Part], np.ndarray]
 
@@ -22,15 +23,15 @@ _ADDED_ONCE = "o_proj.bias", "down_proj.bias"  # The devices sum these products.
 
 
 def load(
-    config: ModelConfig, read: Reader, dtype: DTypeLike, mesh: Mesh | None, **layout: bool
+    config: ModelConfig, read: Reader, dtype: DTypeLike, mesh: Mesh | None, **options: Any
 ) -> Transformer:
     """On a mesh, each weight is the devices' own weights stacked along its first axis.
 
-    `layout` is for `Tensors`.
+    `options` are for `Tensors`.
     """
     if mesh is None:
         with ThreadPoolExecutor(2) as pool:
-            tensors = Tensors(lambda name: read(name, ()), dtype, **layout)
+            tensors = Tensors(lambda name: read(name, ()), dtype, **options)
             return Transformer(config, tensors, pool.map)
     shares, columns = mesh.shape[MODEL], dict[int, list[Any]]()
     for (_, index), device in np.ndenumerate(mesh.devices):
@@ -39,7 +40,7 @@ def load(
 
     def load_column(index: int) -> Iterable[Transformer]:
         with jax.default_device(columns[index][0]):
-            tensors = Tensors(_share_reader(config, read, index, shares), dtype, **layout)
+            tensors = Tensors(_share_reader(config, read, index, shares), dtype, **options)
             model = Transformer(config, tensors, shares=shares)
         return [jax.device_put(model, device) for device in columns[index]]
 

@@ -1,8 +1,11 @@
 """What decoding needs of a model."""
 
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jax import Array
+
+from meridian_jax.ops import Placement
 
 
 class LanguageModel(Protocol):
@@ -23,3 +26,54 @@ class LanguageModel(Protocol):
 
     def logits(self, states: Array) -> Array:
         """The next token's logits for each state, [..., V] float32."""
+
+
+@runtime_checkable
+class BlockModel(Protocol):
+    """What a `LanguageModel` may add, to skip padding and to run blocks that are not chains."""
+
+    def forward_block(
+        self, tokens: Array, placement: Placement, cache: Any, feature_layers: Sequence[int] = ()
+    ) -> tuple[Array, Array | None, Any]:
+        """Runs a forward pass over `tokens` [B, W].
+
+        Args:
+          tokens: The block's token ids.
+          placement: Their cache slots, rotary positions and mask, and how many of them are real.
+          cache: The KV cache. What it holds from `placement.start` on is overwritten or masked.
+          feature_layers: The layers whose outputs a drafter reads. Layer -1 is the embedding.
+
+        Returns:
+          The final hidden states [B, W, hidden], the outputs of `feature_layers` side by side or
+          None if there are none, and the updated cache.
+        """
+
+    def block_logits(self, states: Array, count: Array | None) -> Array:
+        """Maps hidden states [B, W, hidden] to logits [B, W, V] in float32.
+
+        Only the first `count` [B] of each row are real. The logits of the others are unspecified.
+        """
+
+
+def as_block_model(model: LanguageModel) -> BlockModel:
+    """Returns the model itself if it is a `BlockModel`, or else a wrapper that runs chains."""
+    return model if isinstance(model, BlockModel) else _ChainsOnly(model)
+
+
+class _ChainsOnly(NamedTuple):
+    """Runs every token of a causal block as if it were real."""
+
+    model: Any
+
+    def forward_block(
+        self, tokens: Array, placement: Placement, cache: Any, feature_layers: Sequence[int] = ()
+    ) -> tuple[Array, Array | None, Any]:
+        if placement.mask is not None:
+            raise TypeError(f"{type(self.model).__name__} needs forward_block to take a mask")
+        if feature_layers:
+            return self.model.with_features(tokens, placement.start, cache, feature_layers)
+        states, cache = self.model(tokens, placement.start, cache)
+        return states, None, cache
+
+    def block_logits(self, states: Array, count: Array | None) -> Array:
+        return self.model.logits(states)

@@ -15,7 +15,7 @@ from meridian_jax.scheduler.costs import CostModel
 from meridian_jax.scheduler.guard import Guard
 from meridian_jax.scheduler.prior import Measured
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = provenance.NEWEST_FORMAT
 
 _PACKAGED = Path(__file__).parent.parent / "configs"
 
@@ -45,7 +45,8 @@ def save_config(config: SpeculationConfig, path: PathLike, *, name_policy: bool 
         table["acceptance_prior"] = {
             k: v for k, v in (prior | origin).items() if v not in (None, ())
         }
-    write_whole(path, tomli_w.dumps({"format_version": FORMAT_VERSION, "speculation": table}))
+    version = provenance.format_version(getattr(config.acceptance_prior, "provenance", None))
+    write_whole(path, tomli_w.dumps({"format_version": version, "speculation": table}))
 
 
 def _located(path: PathLike) -> PathLike:

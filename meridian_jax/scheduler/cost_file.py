@@ -10,7 +10,7 @@ from meridian_jax.errors import InputError, check_keys
 from meridian_jax.files import PathLike, reading_toml, write_whole
 from meridian_jax.scheduler.cost_table import Costs, CostTable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = provenance.NEWEST_FORMAT
 
 _TABLES = "provenance", "setup", "batch"
 _BATCH_KEYS = [field.name for field in dataclasses.fields(Costs)]
@@ -38,7 +38,7 @@ def save_costs(table: CostTable, path: PathLike) -> None:
 def as_plain(table: CostTable) -> dict[str, Any]:
     """The file's keys and values."""
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": provenance.format_version(table.provenance),
         "provenance": provenance.as_json(table.provenance),
         "setup": dict(table.setup),
         "batch": [dataclasses.asdict(costs) for costs in table.batches],

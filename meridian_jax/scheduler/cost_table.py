@@ -124,7 +124,9 @@ class CostTable(Tabulated):
         """Raises for other models. Given `setup`, it also raises for another device or set-up."""
         if not isinstance(self.provenance, origin.Measured):
             raise InputError(f"the cost table is synthetic: {self.provenance.label}")
-        names = "target_model", "draft_checkpoint", *(() if setup is None else ("device",))
+        names = ["target_model", "quantization", "draft_checkpoint"] + ["device"] * (
+            setup is not None
+        )
         its, ours = ({name: getattr(p, name) for name in names} for p in (self.provenance, run))
         if setup is not None:
             its, ours = {**self.setup, **its}, {**setup, **ours}
@@ -150,7 +152,7 @@ class CostTable(Tabulated):
     def _notes(self) -> list[str]:
         if isinstance(run := self.provenance, origin.Synthetic):
             return [f"SYNTHETIC: {run.label}"]
-        return [f"measured on {run.device}: {run.target_model} drafted by {run.draft_checkpoint}"]
+        return [f"measured on {run.device}: {run.models}"]
 
 
 def check_rising(name: str, values: object, low: int, high: int) -> tuple[int, ...]:

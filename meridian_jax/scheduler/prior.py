@@ -87,6 +87,11 @@ class Measured:
             )
         if conflicts := self._differences(run, "target_model", "draft_checkpoint", "thinking_mode"):
             raise InputError(f"the acceptance prior does not apply: {conflicts}")
+        if self.provenance.quantization != run.quantization:
+            raise InputError(
+                f"the acceptance prior does not apply: it has quantization = "
+                f"{self.provenance.quantization!r}, and this run has {run.quantization!r}"
+            )
         lesser = ("temperature", "top_k", "top_p", "rule", "target_revision", "draft_revision")
         if changes := self._differences(run, *lesser):
             warnings.warn(f"the acceptance prior may not carry over: {changes}", stacklevel=2)

@@ -13,7 +13,7 @@ from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.drafters.deepspec import build
 from meridian_jax.drafters.deepspec_config import DeepSpecConfig
 from meridian_jax.measuring.estimates import Calibration
-from meridian_jax.models.transformer import Tensors
+from meridian_jax.models.tensors import Tensors
 from meridian_jax.prompts import Prompt
 from meridian_jax.training.config import TrainingConfig
 from meridian_jax.training.data import jobs

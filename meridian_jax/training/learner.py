@@ -15,7 +15,6 @@ from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.drafters.deepspec_config import DeepSpecConfig
 from meridian_jax.mesh import DATA, make_mesh, replicated
 from meridian_jax.models import Transformer
-from meridian_jax.models.linear import tiles_pay
 from meridian_jax.training.config import TrainingConfig
 from meridian_jax.training.data import Batch
 from meridian_jax.training.loss import Sums, Taught, loss_sums
@@ -49,10 +48,7 @@ class Learner:
         self._mesh, self._config = pair.mesh or make_mesh((1, 1)), config
         self.rows = settings.batch_size * self._mesh.shape[DATA]
         self._frozen = replicated({k: v.astype(pair.dtype) for k, v in frozen.items()}, self._mesh)
-        if tiles_pay(pair.dtype):  # Decoding's layout is several times slower for whole sequences.
-            self._target = pair.checkpoint.load(pair.dtype, pair.mesh, wide=True)
-        else:
-            self._target = pair.weights(drafting=False).target  # type: ignore[assignment]
+        self._target = pair.weights(drafting=False).target
         self._optimiser = _optimiser(
             settings.learning_rate,
             settings.steps,

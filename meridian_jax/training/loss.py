@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from meridian_jax.drafters.dspark import DSpark
+from meridian_jax.ops.attention import split_heads
 from meridian_jax.training.data import Batch
 
 _DECAY = 4.0  # Position k of a block weighs exp(-k / 4).
@@ -42,12 +43,17 @@ def predict(network: DSpark, batch: Batch, features: Array) -> tuple[Array, Arra
         network.block_size,
     )
     positions = jnp.arange(tokens.shape[1])
-    context = network.context(features, positions[None])
+    block_positions = anchors[..., None] + jnp.arange(size)
+    context, heads = network.context(features), network.layers.attention.heads
     visible = (positions < anchors[..., None])[:, None, :, None, None]
 
-    def attend(index: int, queries: Array, keys: Array, values: Array) -> Array:
+    def attend(qkv: Array, _: None, layer: Array) -> tuple[Array, None]:
         """Each block sees the context before its anchor, and itself."""
-        (far_keys, far_values), (groups, dim) = context[index], keys.shape[2:]
+        context_kv = network.layers.kv(context, layer)
+        far_keys, far_values = split_heads(context_kv, positions[None], heads, layer)[1:]
+        flat_positions = block_positions.reshape(len(anchors), -1)
+        queries, keys, values = split_heads(qkv, flat_positions, heads, layer)
+        groups, dim = keys.shape[2:]
         queries = queries.reshape(*anchors.shape, size, groups, -1, dim) * dim**-0.5
         keys, values = (x.reshape(*anchors.shape, size, groups, dim) for x in (keys, values))
         far = jnp.where(visible, jnp.einsum("basghd,btgd->bgasht", queries, far_keys), -jnp.inf)
@@ -55,10 +61,10 @@ def predict(network: DSpark, batch: Batch, features: Array) -> tuple[Array, Arra
         near, far = jnp.split(jax.nn.softmax(jnp.concatenate([near, far], -1)), [size], -1)
         found = jnp.einsum("bgasht,btgd->basghd", far, far_values)
         found += jnp.einsum("bgashu,baugd->basghd", near, values)
-        return found.reshape(len(anchors), anchors.shape[1] * size, -1)
+        return found.reshape(len(anchors), anchors.shape[1] * size, -1), None
 
-    previous = _at(tokens, anchors[..., None] + jnp.arange(size))
-    states = network.blocks(previous[..., 0], anchors, attend)
+    previous = _at(tokens, block_positions)
+    states, _ = network.blocks(previous[..., 0], attend)
     return network.follow(states, network.head(states), previous)
 
 

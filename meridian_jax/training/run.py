@@ -51,6 +51,8 @@ def train(
     if isinstance(config, str | os.PathLike):
         config = load_training_config(config)
     config, pair = (config or TrainingConfig()).replace(**settings), decoder.models
+    if pair.format.quantization:
+        raise InputError("a drafter is trained on the target's own weights; leave out quantization")
     blueprint, split = Blueprint.of(pair, config), _checked_split(pair, prompts, config)
     pair.check_memory(drafting=False, training=blueprint.bytes_in_training)
     frozen, bar = blueprint.frozen(), functools.partial(tqdm.tqdm, disable=not progress)

@@ -4,13 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
-from meridian_jax import memory
+from meridian_jax import memory, ops
 from meridian_jax.decoding.pair import ModelPair
 from meridian_jax.drafters.deepspec import DeepSpecCheckpoint
 from meridian_jax.drafters.deepspec_config import DeepSpecConfig, check_feature_layers
@@ -19,7 +17,7 @@ from meridian_jax.errors import InputError, naming
 from meridian_jax.models import Checkpoint
 from meridian_jax.models.checkpoint import EMBEDDING
 from meridian_jax.models.files import Files
-from meridian_jax.models.transformer import Tensors
+from meridian_jax.models.tensors import Tensors
 from meridian_jax.training.config import SHAPE, TrainingConfig
 
 Named: TypeAlias = dict[str, Any]
@@ -84,30 +82,21 @@ class Blueprint:
 
 def differentiable(config: DeepSpecConfig, weights: Mapping[str, Array]) -> DSpark:
     """The network of decoding, built from traced arrays."""
-    return DSpark(config, _PlainTensors(weights.__getitem__, jnp.float32))  # type: ignore[arg-type]
+    return DSpark(config, _TracedTensors(weights.__getitem__, jnp.float32, kernels=ops.XLA))
 
 
-class _Dense(nnx.Module):
-    """What `Linear` computes, for many rows at a time and with a gradient."""
+class _TracedTensors(Tensors):
+    """Stacks arrays inside a trace, so that gradients reach them. Each keeps its own dtype."""
 
-    def __init__(self, weight: Array, bias: Array | None) -> None:
-        self.weight, self.bias = nnx.data(weight), nnx.data(bias)
+    def _matrix(self, names: list[str], format: ops.WeightFormat) -> ops.Matrix:
+        return ops.DenseMatrix(self._stack(names), full_precision=False)
 
-    def __call__(self, x: Array) -> Array:
-        rows = x.reshape(-1, x.shape[-1]).astype(self.weight.dtype)
-        y = jnp.einsum("mk,nk->mn", rows, self.weight, preferred_element_type=jnp.float32)
-        return (y if self.bias is None else y + self.bias).reshape(*x.shape[:-1], -1)
+    def _vectors(self, names: list[str], shape: tuple[int, ...] = (-1,)) -> Array:
+        stacked = self._stack(names)
+        return stacked.reshape(len(stacked), *shape)
 
-    def embed(self, ids: Array) -> Array:
-        return self.weight[ids].astype(jnp.float32)
-
-
-class _PlainTensors(Tensors):
-    def linear(self, *names: str, bias: bool = False) -> Any:
-        def joined(kind: str) -> jax.Array:
-            return jnp.concatenate([self.read(f"{name}.{kind}") for name in names])
-
-        return _Dense(joined("weight"), joined("bias") if bias else None)
+    def _stack(self, names: list[str]) -> Array:
+        return jnp.stack([jnp.concatenate(parts) for parts in self._of_all_layers(names)])
 
 
 def _new_config(pair: ModelPair, settings: TrainingConfig) -> DeepSpecConfig:

@@ -1,0 +1,93 @@
+"""How near a forward pass of each width comes to the limits of memory bandwidth and arithmetic.
+
+It compiles limits.cc with `c++`, and times that in turns with the passes. The arithmetic limit is
+for float32 multiply-adds, so integer and bfloat16 dot products can beat it.
+Usage: python benchmarks/passes.py [--model=ID] [--quantization=int8] [--widths 1 2 4 8]
+"""
+
+import argparse
+import ctypes
+import functools
+import subprocess
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax import Array
+
+from meridian_jax import defaults, memory
+from meridian_jax.decoding.compiling import Program
+from meridian_jax.measuring.timing import take_turns
+from meridian_jax.models import Checkpoint, Transformer
+from meridian_jax.models.transformer import tensor_shapes
+from meridian_jax.ops import KVCache, platform
+from meridian_jax.ops.cpu import library
+
+READ_BYTES, MULTIPLY_ADDS = 1 << 31, 1 << 33
+
+
+def limit_probes() -> dict[str, Callable[[], object]]:
+    """Returns functions that read READ_BYTES, and do MULTIPLY_ADDS, on all the kernels' threads."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC"
+        source, built = Path(__file__).with_name("limits.cc"), f"{folder}/limits.so"
+        subprocess.run(["c++", *flags, source, "-o", built], check=True)
+        probes = ctypes.CDLL(built)
+    probes.read_memory.argtypes = ctypes.c_void_p, ctypes.c_int64
+    probes.multiply_add.argtypes = ctypes.c_int64, ctypes.c_float
+    threads = library.thread_count()
+    pool, parts = ThreadPoolExecutor(threads), np.ones((threads, READ_BYTES // 4 // threads), "f4")
+    return {
+        "read": lambda: [*pool.map(lambda x: probes.read_memory(x.ctypes.data, x.size), parts)],
+        "multiply": lambda: [
+            *pool.map(probes.multiply_add, [MULTIPLY_ADDS // threads] * threads, [0.5] * threads)
+        ],
+    }
+
+
+def forward(model: Transformer, cache: KVCache, tokens: Array, start: Array) -> tuple:
+    """Runs one forward pass, with every token's logits."""
+    states, cache = model(tokens, start, cache)
+    return cache, model.logits(states)
+
+
+def main() -> None:
+    """Prints the two limits, and a line for each width."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=defaults.TARGET)
+    parser.add_argument("--quantization", choices=["int8", "int4"])
+    parser.add_argument("--widths", type=int, nargs="+", default=[1, 2, 4, 6, 8, 12, 24, 96])
+    parser.add_argument("--context", type=int, default=128)
+    parser.add_argument("--repeats", type=int, default=9)
+    args = parser.parse_args()
+    model = Checkpoint.open(args.model).load(quantization=args.quantization)
+    cache, start = model.init_cache(1, args.context + max(args.widths)), np.int32([args.context])
+
+    def run(program: Program, tokens: np.ndarray) -> Array:
+        nonlocal cache
+        cache, logits = program(cache, tokens, start)
+        return logits
+
+    runs: dict = limit_probes()
+    for width in args.widths:
+        tokens = np.arange(width, dtype=np.int32)[None]
+        runs[width] = functools.partial(run, Program(model, forward, cache, tokens, start), tokens)
+    seconds = {name: np.median(times) for name, times in take_turns(runs, args.repeats).items()}
+    bandwidth, arithmetic = READ_BYTES / seconds["read"], MULTIPLY_ADDS / seconds["multiply"]
+    print(f"{platform.description('bfloat16')}: {bandwidth / 1e9:.1f} GB/s, ", end="")
+    print(f"{arithmetic / 1e9:.0f} billion multiply-adds a second")
+    size = (
+        sum(x.nbytes for x in jax.tree.leaves(model)) + 2 * model.config.cache_width * args.context
+    )
+    for width in args.widths:
+        work = width * memory.count(tensor_shapes(model.config))
+        shares = size / bandwidth / seconds[width], work / arithmetic / seconds[width]
+        print(f"{width:3} tokens: {seconds[width] * 1e3:7.1f} ms, ", end="")
+        print("{:.0%} of the bandwidth, {:.0%} of the arithmetic".format(*shares))
+
+
+if __name__ == "__main__":
+    main()

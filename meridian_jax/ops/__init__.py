@@ -1,0 +1,37 @@
+"""Matmul, attention, norm and control flow, and every choice that depends on the platform.
+
+Each operation has a plain, differentiable XLA implementation. It is the reference, and it runs on
+GPUs and TPUs. On a CPU, native kernels in `ops.cpu` take its place. An argument called `kernels`
+says which: it is `XLA` or the name of an instruction set, and `default_kernels` chooses it.
+
+Weights and KV caches are stacked by layer, and an operation takes the whole stack and a layer
+index. A loop over layers therefore compiles one layer, and a native kernel copies nothing.
+"""
+
+from meridian_jax.ops.attention import attention, init_kv_cache
+from meridian_jax.ops.attention_inputs import Heads, KVCache, Placement
+from meridian_jax.ops.control_flow import when
+from meridian_jax.ops.matmul import DenseMatrix, Matrix
+from meridian_jax.ops.platform import XLA, default_kernels
+from meridian_jax.ops.rowwise import rms_norm, swiglu
+from meridian_jax.ops.stacking import matrix_shapes, stack_matrices
+from meridian_jax.ops.weight_format import Quantization, WeightFormat
+
+__all__ = [
+    "XLA",
+    "DenseMatrix",
+    "Heads",
+    "KVCache",
+    "Matrix",
+    "Placement",
+    "Quantization",
+    "WeightFormat",
+    "attention",
+    "default_kernels",
+    "init_kv_cache",
+    "matrix_shapes",
+    "rms_norm",
+    "stack_matrices",
+    "swiglu",
+    "when",
+]

@@ -1,0 +1,82 @@
+"""What attention takes besides its queries, keys and values.
+
+B is the batch size, W the number of tokens in the block, and D the head size.
+"""
+
+import dataclasses
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where the tokens of one forward pass go in the KV cache, and what each of them sees.
+
+    A token sees every slot before `start`, and the real tokens of its block that `mask` allows.
+
+    Attributes:
+      start: [B] int32. Token i is stored in slot `start + i`, unless the cache has no such slot.
+      positions: [B, W] int32, the rotary positions. A slot before `start` holds the token whose
+        position is that slot's index.
+      count: [B] int32, how many of a row's tokens are real. The rest are padding: they are neither
+        stored nor seen, and their outputs are unspecified.
+      mask: [B, W, W] bool, whether token i sees token j. None stands for a causal mask.
+    """
+
+    start: Array
+    positions: Array
+    count: Array
+    mask: Array | None = None
+
+    @classmethod
+    def chain(
+        cls, start: Array, width: int, count: Array | None = None, mask: Array | None = None
+    ) -> Self:
+        """Places `width` consecutive tokens from `start` [B] on. By default, all are real."""
+        start = jnp.asarray(start, jnp.int32)
+        count = jnp.full_like(start, width) if count is None else jnp.asarray(count, jnp.int32)
+        return cls(start, start[:, None] + jnp.arange(width, dtype=jnp.int32), count, mask)
+
+
+class Heads(NamedTuple):
+    """How each layer prepares its heads, and how far back they look.
+
+    Attributes:
+      frequencies: [layers, D / 2] float32, the radians that a pair turns for each position. Pairs
+        are Hugging Face's: element i goes with element i + D / 2. Zeros mean no rotation.
+      kv_heads: The number of key heads, which is also the number of value heads.
+      qk_norm: [layers, 2, D] float32, the scales of an RMS norm on the queries and on the keys.
+      eps: That norm's epsilon.
+      window: If given, a token sees only this many positions, its own among them.
+    """
+
+    frequencies: Array
+    kv_heads: int
+    qk_norm: Array | None = None
+    eps: float = 1e-6
+    window: int | None = None
+
+    @property
+    def dim(self) -> int:
+        """The head size, D."""
+        return 2 * self.frequencies.shape[1]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KVCache:
+    """Every layer's keys and values.
+
+    Both arrays lead with [B, KV heads, layers], so rows can be copied and heads can be sharded.
+    With XLA, the other axes are [slots, D]. The native kernels have a packed layout.
+    """
+
+    keys: Array
+    values: Array
+    dtype: DTypeLike = jax.tree.static()
+    kernels: str = jax.tree.static()

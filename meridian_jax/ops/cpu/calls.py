@@ -1,0 +1,77 @@
+"""Calls to the native attention, norm and SwiGLU. Their namesakes in `ops` describe them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from meridian_jax.ops.attention_inputs import Heads, KVCache, Placement
+from meridian_jax.ops.cpu import library
+from meridian_jax.ops.cpu.packing import format_code, packed_shape
+from meridian_jax.ops.weight_format import WeightFormat
+
+_NO_WINDOW = np.iinfo(np.int32).max
+
+
+def init_kv_cache(
+    leading: tuple[int, int, int], capacity: int, dim: int, dtype: DTypeLike, instruction_set: str
+) -> KVCache:
+    """Returns an empty cache, with a packed matrix of keys and one of values for each KV head."""
+    keys, values = (
+        jnp.zeros(leading + packed_shape(*shape, WeightFormat(dtype), instruction_set), jnp.uint32)
+        for shape in ((capacity, dim), (dim, capacity))
+    )
+    return KVCache(keys, values, dtype, instruction_set)
+
+
+def attention(
+    qkv: Array, cache: KVCache, placement: Placement, heads: Heads, layer: ArrayLike
+) -> tuple[Array, KVCache]:
+    """Rotates, stores and attends in one kernel, which updates the cache in place."""
+    library.load()
+    query_size = qkv.shape[2] - 2 * heads.kv_heads * heads.dim
+    attended, keys, values = jax.ffi.ffi_call(
+        "meridian_attention",
+        [_floats(*qkv.shape[:2], query_size), jax.typeof(cache.keys), jax.typeof(cache.values)],
+        input_output_aliases={8: 1, 9: 2},
+        vmap_method="sequential",
+    )(
+        qkv,
+        np.zeros((0, 0, 0), np.float32) if heads.qk_norm is None else heads.qk_norm,
+        heads.frequencies,
+        jnp.asarray(layer, jnp.int32),
+        *(x.astype(jnp.int32) for x in (placement.start, placement.count, placement.positions)),
+        np.zeros((0, 0, 0), bool) if placement.mask is None else placement.mask,
+        cache.keys,
+        cache.values,
+        instruction_set=cache.kernels,
+        format=format_code(WeightFormat(cache.dtype)),
+        window=np.int64(_NO_WINDOW if heads.window is None else heads.window),
+        eps=np.float32(heads.eps),
+    )
+    return attended, dataclasses.replace(cache, keys=keys, values=values)
+
+
+def rms_norm(x: Array, scale: Array, layer: ArrayLike, eps: float, instruction_set: str) -> Array:
+    """Normalizes the last axis, summing in an order that no other axis affects."""
+    library.load()
+    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
+    call = jax.ffi.ffi_call("meridian_rms_norm", _floats(*rows.shape), vmap_method="sequential")
+    index = jnp.asarray(layer, jnp.int32)
+    y = call(rows, scale, index, instruction_set=instruction_set, eps=np.float32(eps))
+    return y.reshape(x.shape)
+
+
+def swiglu(gate_up: Array, instruction_set: str) -> Array:
+    """Applies SwiGLU with the same arithmetic at every shape."""
+    library.load()
+    rows, size = gate_up.reshape(-1, gate_up.shape[-1]), gate_up.shape[-1] // 2
+    call = jax.ffi.ffi_call("meridian_swiglu", _floats(len(rows), size), vmap_method="sequential")
+    return call(rows, instruction_set=instruction_set).reshape(*gate_up.shape[:-1], size)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)

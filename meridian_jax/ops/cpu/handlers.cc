@@ -1,0 +1,229 @@
+// The library's entry points: XLA's FFI handlers, and plain functions for ctypes. The handlers'
+// types check dtypes and ranks, and their bodies check every size and index that a kernel trusts.
+#include <algorithm>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "instruction_sets.h"
+#include "kernels.h"
+#include "thread_pool.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+#define MERIDIAN_EXPORT extern "C" __attribute__((visibility("default")))
+#define MERIDIAN_REQUIRE(condition, message) \
+  if (!(condition)) return ffi::Error::InvalidArgument(message)
+
+namespace meridian {
+namespace {
+
+template <size_t Rank>
+using FloatArray = ffi::Buffer<ffi::F32, Rank>;
+template <size_t Rank>
+using IntArray = ffi::Buffer<ffi::S32, Rank>;
+template <size_t Rank>
+using WordArray = ffi::Buffer<ffi::U32, Rank>;
+
+constexpr char kNoKernels[] = "this processor lacks the instruction set";
+constexpr char kBadLayer[] = "the layer index is out of range";
+
+template <class Array>
+bool HasShape(const Array& array, std::initializer_list<int64_t> shape) {
+  const auto dimensions = array.dimensions();
+  return std::equal(dimensions.begin(), dimensions.end(), shape.begin(), shape.end());
+}
+
+bool IsIndex(int64_t index, int64_t size) { return 0 <= index && index < size; }
+
+// Clamps each row's count of real tokens to its width, and zeroes the outputs of the padding.
+std::vector<int32_t> ClearPadding(const IntArray<1>& count, const FloatArray<3>& out) {
+  const int64_t width = out.dimensions()[1], size = out.dimensions()[2];
+  std::vector<int32_t> clamped(count.element_count());
+  for (size_t row = 0; row < clamped.size(); ++row) {
+    clamped[row] = std::clamp<int64_t>(count.typed_data()[row], 0, width);
+    float* outputs = out.typed_data() + row * width * size;
+    std::fill(outputs + clamped[row] * size, outputs + width * size, 0.f);
+  }
+  return clamped;
+}
+
+ffi::Error Matmul(std::string_view instruction_set, int32_t format, FloatArray<3> x,
+                  WordArray<4> weights, IntArray<0> layer, IntArray<1> count,
+                  ffi::Result<FloatArray<3>> y) {
+  const Kernels* kernels = FindKernels(instruction_set);
+  MERIDIAN_REQUIRE(kernels, kNoKernels);
+  MERIDIAN_REQUIRE(IsIndex(format, 4), "the weight format is unknown");
+  const int64_t batch = x.dimensions()[0], width = x.dimensions()[1], inputs = x.dimensions()[2];
+  const int64_t layers = weights.dimensions()[0], outputs = y->dimensions()[2];
+  const int64_t tiles = Blocks(outputs) * kBlock / kernels->tile;
+  const int64_t words = Blocks(inputs) * WordsPerBlock(Format{format});
+  MERIDIAN_REQUIRE(HasShape(weights, {layers, tiles, words, kernels->tile}),
+                   "the packed weights do not fit the inputs and outputs");
+  MERIDIAN_REQUIRE(HasShape(count, {batch}) && HasShape(*y, {batch, width, outputs}),
+                   "the inputs, counts and outputs differ in batch or width");
+  MERIDIAN_REQUIRE(IsIndex(*layer.typed_data(), layers), kBadLayer);
+
+  const std::vector<int32_t> counts = ClearPadding(count, *y);
+  std::vector<int64_t> tokens;
+  for (int64_t row = 0; row < batch; ++row) {
+    for (int64_t token = 0; token < counts[row]; ++token) tokens.push_back(row * width + token);
+  }
+  kernels->matmul({Format{format}, outputs, inputs,
+                   weights.typed_data() + *layer.typed_data() * tiles * words * kernels->tile,
+                   x.typed_data(), y->typed_data(), tokens.data(), int64_t(tokens.size())});
+  return ffi::Error::Success();
+}
+
+// An empty qk_norm stands for no norm, and an empty mask for a causal one.
+ffi::Error Attention(std::string_view instruction_set, int32_t format, int64_t window, float eps,
+                     FloatArray<3> qkv, FloatArray<3> qk_norm, FloatArray<2> frequencies,
+                     IntArray<0> layer, IntArray<1> start, IntArray<1> count, IntArray<2> positions,
+                     ffi::Buffer<ffi::PRED, 3> mask, WordArray<6> old_keys, WordArray<6> old_values,
+                     ffi::Result<FloatArray<3>> out, ffi::Result<WordArray<6>> keys,
+                     ffi::Result<WordArray<6>> values) {
+  const Kernels* kernels = FindKernels(instruction_set);
+  MERIDIAN_REQUIRE(kernels, kNoKernels);
+  MERIDIAN_REQUIRE(IsIndex(format, 2), "the KV cache must be float32 or bfloat16");
+  MERIDIAN_REQUIRE(0 < window && window <= INT32_MAX, "the window must be a positive int32");
+  MERIDIAN_REQUIRE(keys->typed_data() == old_keys.typed_data() &&
+                       values->typed_data() == old_values.typed_data(),
+                   "the KV cache must be updated in place");
+  const int64_t batch = qkv.dimensions()[0], width = qkv.dimensions()[1], tile = kernels->tile;
+  const int64_t kv_heads = keys->dimensions()[1], layers = keys->dimensions()[2];
+  const int64_t capacity = keys->dimensions()[3] * tile, dim = 2 * frequencies.dimensions()[1];
+  MERIDIAN_REQUIRE(dim > 0 && kv_heads > 0, "there must be KV heads, of a positive size");
+  const int64_t heads = qkv.dimensions()[2] / dim - 2 * kv_heads;
+  MERIDIAN_REQUIRE(qkv.dimensions()[2] % dim == 0 && heads >= 0 && heads % kv_heads == 0 &&
+                       HasShape(*out, {batch, width, heads * dim}),
+                   "the queries, keys and values do not fit the KV cache's heads");
+  const int64_t words = WordsPerBlock(Format{format});
+  MERIDIAN_REQUIRE(
+      capacity % kBlock == 0 &&
+          HasShape(*keys, {batch, kv_heads, layers, capacity / tile, Blocks(dim) * words, tile}) &&
+          HasShape(*values, {batch, kv_heads, layers, Blocks(dim) * kBlock / tile,
+                             Blocks(capacity) * words, tile}),
+      "the KV cache does not fit the batch and the head size");
+  const bool has_norm = qk_norm.element_count() > 0, has_mask = mask.element_count() > 0;
+  MERIDIAN_REQUIRE(
+      HasShape(frequencies, {layers, dim / 2}) && (!has_norm || HasShape(qk_norm, {layers, 2, dim})),
+      "the frequencies and norms do not fit the layers and the head size");
+  MERIDIAN_REQUIRE(HasShape(start, {batch}) && HasShape(count, {batch}) &&
+                       HasShape(positions, {batch, width}) &&
+                       (!has_mask || HasShape(mask, {batch, width, width})),
+                   "the slots, counts, positions and mask do not fit the batch and width");
+  const int64_t index = *layer.typed_data();
+  MERIDIAN_REQUIRE(IsIndex(index, layers), kBadLayer);
+
+  const std::vector<int32_t> counts = ClearPadding(count, *out);
+  kernels->attention({Format{format}, batch, width, heads, kv_heads, dim, layers, index, capacity,
+                      window, eps, qkv.typed_data(),
+                      has_norm ? qk_norm.typed_data() + index * 2 * dim : nullptr,
+                      frequencies.typed_data() + index * dim / 2, start.typed_data(), counts.data(),
+                      positions.typed_data(), has_mask ? mask.typed_data() : nullptr,
+                      keys->typed_data(), values->typed_data(), out->typed_data()});
+  return ffi::Error::Success();
+}
+
+ffi::Error RmsNorm(std::string_view instruction_set, float eps, FloatArray<2> x,
+                   FloatArray<2> scale, IntArray<0> layer, ffi::Result<FloatArray<2>> y) {
+  const Kernels* kernels = FindKernels(instruction_set);
+  MERIDIAN_REQUIRE(kernels, kNoKernels);
+  const int64_t rows = x.dimensions()[0], size = x.dimensions()[1], layers = scale.dimensions()[0];
+  MERIDIAN_REQUIRE(HasShape(scale, {layers, size}) && HasShape(*y, {rows, size}),
+                   "the norm's scale and outputs do not fit its inputs");
+  MERIDIAN_REQUIRE(IsIndex(*layer.typed_data(), layers), kBadLayer);
+  kernels->rms_norm(x.typed_data(), scale.typed_data() + *layer.typed_data() * size, eps, rows,
+                    size, y->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error SwiGlu(std::string_view instruction_set, FloatArray<2> gate_up,
+                  ffi::Result<FloatArray<2>> y) {
+  const Kernels* kernels = FindKernels(instruction_set);
+  MERIDIAN_REQUIRE(kernels, kNoKernels);
+  const int64_t rows = y->dimensions()[0], size = y->dimensions()[1];
+  MERIDIAN_REQUIRE(HasShape(gate_up, {rows, 2 * size}), "SwiGLU needs two inputs for each output");
+  kernels->swiglu(gate_up.typed_data(), rows, size, y->typed_data());
+  return ffi::Error::Success();
+}
+
+auto Bind() { return ffi::Ffi::Bind().Attr<std::string_view>("instruction_set"); }
+
+}  // namespace
+
+MERIDIAN_EXPORT XLA_FFI_Error* meridian_matmul(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = Bind()
+                                   .Attr<int32_t>("format")
+                                   .Arg<FloatArray<3>>()
+                                   .Arg<WordArray<4>>()
+                                   .Arg<IntArray<0>>()
+                                   .Arg<IntArray<1>>()
+                                   .Ret<FloatArray<3>>()
+                                   .To(Matmul)
+                                   .release();
+  return handler->Call(frame);
+}
+
+MERIDIAN_EXPORT XLA_FFI_Error* meridian_attention(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = Bind()
+                                   .Attr<int32_t>("format")
+                                   .Attr<int64_t>("window")
+                                   .Attr<float>("eps")
+                                   .Arg<FloatArray<3>>()
+                                   .Arg<FloatArray<3>>()
+                                   .Arg<FloatArray<2>>()
+                                   .Arg<IntArray<0>>()
+                                   .Arg<IntArray<1>>()
+                                   .Arg<IntArray<1>>()
+                                   .Arg<IntArray<2>>()
+                                   .Arg<ffi::Buffer<ffi::PRED, 3>>()
+                                   .Arg<WordArray<6>>()
+                                   .Arg<WordArray<6>>()
+                                   .Ret<FloatArray<3>>()
+                                   .Ret<WordArray<6>>()
+                                   .Ret<WordArray<6>>()
+                                   .To(Attention)
+                                   .release();
+  return handler->Call(frame);
+}
+
+MERIDIAN_EXPORT XLA_FFI_Error* meridian_rms_norm(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = Bind()
+                                   .Attr<float>("eps")
+                                   .Arg<FloatArray<2>>()
+                                   .Arg<FloatArray<2>>()
+                                   .Arg<IntArray<0>>()
+                                   .Ret<FloatArray<2>>()
+                                   .To(RmsNorm)
+                                   .release();
+  return handler->Call(frame);
+}
+
+MERIDIAN_EXPORT XLA_FFI_Error* meridian_swiglu(XLA_FFI_CallFrame* frame) {
+  static const auto* handler = Bind().Arg<FloatArray<2>>().Ret<FloatArray<2>>().To(SwiGlu).release();
+  return handler->Call(frame);
+}
+
+// The checksum of the sources that setup.py built this library from.
+MERIDIAN_EXPORT uint32_t meridian_checksum() { return MERIDIAN_CHECKSUM; }
+
+MERIDIAN_EXPORT void meridian_start_threads(int count) { StartThreads(count); }
+
+MERIDIAN_EXPORT const char* meridian_fastest_instruction_set() { return FastestInstructionSet(); }
+
+// Returns zero if this processor lacks the instruction set.
+MERIDIAN_EXPORT int meridian_tile(const char* instruction_set) {
+  const Kernels* kernels = FindKernels(instruction_set);
+  return kernels ? kernels->tile : 0;
+}
+
+// packing.py checks the arguments, since these bare addresses have no shapes.
+MERIDIAN_EXPORT void meridian_pack(const char* instruction_set, int32_t format, int64_t outputs,
+                                   int64_t inputs, const void* const* rows, bool rows_are_bfloat16,
+                                   uint32_t* packed) {
+  FindKernels(instruction_set)->pack({Format{format}, outputs, inputs, rows, rows_are_bfloat16, packed});
+}
+
+}  // namespace meridian

@@ -1,0 +1,123 @@
+"""The only module that asks which platform it is on, and the choices that follow from it."""
+
+import functools
+import math
+import os
+import warnings
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jax import Array
+from jax.typing import DTypeLike
+
+from meridian_jax.errors import check_choice
+from meridian_jax.ops.cpu import library
+
+XLA = "xla"
+_FORCING_VARIABLE = "MERIDIAN_CPU_KERNELS"
+
+
+def on_cpu() -> bool:
+    """Returns whether JAX's default devices are CPUs."""
+    return jax.default_backend() == "cpu"
+
+
+def default_kernels(dtype: DTypeLike = jnp.bfloat16) -> str:
+    """Returns what runs a model of this dtype here: `XLA`, or a CPU's instruction set.
+
+    The environment variable MERIDIAN_CPU_KERNELS overrides the choice on a CPU. Without it, a CPU
+    whose native kernels were not built gets `XLA` and one warning.
+    """
+    forced = os.environ.get(_FORCING_VARIABLE)
+    if not on_cpu() or forced == XLA or jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float32):
+        return XLA
+    if forced:
+        check_choice(_FORCING_VARIABLE, forced, (*library.instruction_sets(), XLA))
+        return forced
+    return _fastest_cpu_kernels()
+
+
+def description(dtype: DTypeLike) -> str:
+    """Returns the default kernels and their number of threads, on which timings depend."""
+    kernels = default_kernels(dtype)
+    return kernels if kernels == XLA else f"{kernels} on {library.thread_count()} threads"
+
+
+def padding_is_free() -> bool:
+    """Returns whether matmuls and attention skip the tokens that a `Placement` calls padding."""
+    return default_kernels() != XLA
+
+
+def padding_is_costly() -> bool:
+    """Returns whether a padding token takes as long as a real one.
+
+    That is so for XLA on a CPU. An accelerator computes padding too, but has arithmetic to spare.
+    """
+    return on_cpu() and not padding_is_free()
+
+
+def prefill_width() -> int:
+    """Returns how many tokens of a prompt one forward pass should read."""
+    if not on_cpu():
+        return 512
+    return 96 if padding_is_free() else 32
+
+
+def catch_up_width() -> int:
+    """Returns how many tokens a drafter that has fallen behind should read in one forward pass."""
+    if not on_cpu():
+        return 128
+    return 32 if padding_is_free() else 8
+
+
+def attention_span() -> int:
+    """Returns how many slots of the KV cache XLA's attention reads at a time."""
+    return 64 if on_cpu() else 512
+
+
+def storage_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """Returns the dtype in which XLA's operations hold a stack of arrays of `dtype`.
+
+    A CPU holds bfloat16 as its bits, because XLA there upcasts the whole of a bfloat16 array to
+    read or write any part of it. No gradient passes through such an array.
+    """
+    return jnp.dtype(jnp.uint16 if on_cpu() and jnp.dtype(dtype) == jnp.bfloat16 else dtype)
+
+
+def to_storage(x: Array, stored: DTypeLike) -> Array:
+    """Converts floating-point numbers to a dtype that `storage_dtype` returned."""
+    return x.astype(jnp.bfloat16).view(jnp.uint16) if stored == jnp.uint16 else x.astype(stored)
+
+
+def from_storage(x: Array) -> Array:
+    """Returns the floating-point numbers that an array of a storage dtype holds."""
+    return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
+
+
+def shares_host_memory(device: jax.Device) -> bool:
+    """Returns whether the device's memory is the machine's, which all such devices share."""
+    return device.platform == "cpu"
+
+
+def memory_limit(device: jax.Device) -> float:
+    """Returns how many bytes JAX may use on the device, or infinity if that is unknown."""
+    if shares_host_memory(device):
+        return psutil.virtual_memory().total
+    return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def memory_advice(device: jax.Device) -> str:
+    """Returns a sentence on how to get more of the device's memory, or an empty string."""
+    if device.platform != "gpu":
+        return ""
+    return "JAX takes 75% of a GPU, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise"
+
+
+@functools.cache
+def _fastest_cpu_kernels() -> str:
+    try:
+        return library.fastest_instruction_set()
+    except library.KernelsUnavailable as error:
+        warnings.warn(f"running on the slower XLA path, because {error}", stacklevel=1)
+        return XLA

@@ -1,0 +1,102 @@
+"""Grouped int8 and int4 weights: the choice of scales, and the XLA reference for their matmul."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from meridian_jax.ops.matmul import dense_matmul
+from meridian_jax.ops.platform import from_storage
+from meridian_jax.ops.weight_format import GROUP_SIZE, WeightFormat
+
+# Where a group's largest weight may land on the int4 range of -8 to 7. Beyond -8 it is clipped,
+# which buys finer steps for the other weights.
+_INT4_LEVELS = -7.0, -7.5, -8.0, -8.5, -9.0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QuantizedMatrix:
+    """A `Matrix` of grouped integers, which XLA dequantizes as it multiplies.
+
+    Attributes:
+      values: [layers, outputs, groups, bytes] int8. With int4, a byte's low nibble belongs to the
+        first half of its group, and its high nibble to the second.
+      scales: [layers, outputs, groups] bfloat16, in its storage dtype.
+      inputs: The number of columns, before padding to whole groups.
+      format: The size of the integers, and the dtype that they are multiplied in.
+    """
+
+    values: Array
+    scales: Array
+    inputs: int = jax.tree.static()
+    format: WeightFormat = jax.tree.static()
+
+    @property
+    def outputs(self) -> int:
+        """The number of rows in each layer's matrix."""
+        return self.values.shape[1]
+
+    def matmul(self, x: Array, layer: ArrayLike = 0, count: Array | None = None) -> Array:
+        """See `Matrix.matmul`. Padding is multiplied like any other token."""
+        weight = self._dequantize(self.values[layer], self.scales[layer])
+        return dense_matmul(x, weight.astype(self.format.dtype))
+
+    def rows(self, ids: Array) -> Array:
+        """See `Matrix.rows`."""
+        return self._dequantize(self.values[0, ids], self.scales[0, ids])
+
+    def _dequantize(self, values: Array, scales: Array) -> Array:
+        if self.format.bits == 4:
+            values = jnp.concatenate([values << 4 >> 4, values >> 4], axis=-1)
+        weights = values * from_storage(scales).astype(jnp.float32)[..., None]
+        return weights.reshape(*weights.shape[:-2], -1)[..., : self.inputs]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def quantize(weight: Array, bits: int) -> tuple[Array, Array]:
+    """Returns the `values` and bfloat16 `scales` of a `QuantizedMatrix`, for one layer.
+
+    A group that holds NaN or an infinity gets a scale of NaN, so that the fault is not hidden.
+
+    Args:
+      weight: [outputs, inputs].
+      bits: 8 or 4.
+    """
+    padded = jnp.pad(weight.astype(jnp.float32), ((0, 0), (0, -weight.shape[1] % GROUP_SIZE)))
+    groups = padded.reshape(len(weight), -1, GROUP_SIZE)
+    scales = jnp.abs(groups).max(axis=-1) / 127 if bits == 8 else _int4_scales(groups)
+    scales = jnp.where(jnp.isfinite(groups).all(axis=-1), scales, jnp.nan)
+    # Unlike a cast there and back, this is a rounding that XLA may not skip.
+    scales = jax.lax.reduce_precision(scales, exponent_bits=8, mantissa_bits=7)
+    values = _round(groups, _divide(1.0, scales), bits).astype(jnp.int8)
+    if bits == 4:
+        low, high = jnp.split(values, 2, axis=-1)
+        values = low & 15 | high << 4
+    return values, scales.astype(jnp.bfloat16)
+
+
+def _int4_scales(groups: Array) -> Array:
+    """Rounds each group in several ways, and returns the least-squares scale of the best one."""
+    extreme = jnp.take_along_axis(groups, jnp.abs(groups).argmax(-1, keepdims=True), -1)[..., 0]
+    best_scale = best_gain = jnp.zeros_like(extreme)
+    for level in _INT4_LEVELS:
+        rounded = _round(groups, _divide(level, extreme), 4)
+        products = (rounded * groups).sum(axis=-1)
+        scale = _divide(products, (rounded * rounded).sum(axis=-1))
+        gain = scale * products  # The squared error is the group's sum of squares less this.
+        best_scale = jnp.where(gain > best_gain, scale, best_scale)
+        best_gain = jnp.maximum(gain, best_gain)
+    return best_scale
+
+
+def _round(groups: Array, inverse_scales: Array, bits: int) -> Array:
+    limit = 2 ** (bits - 1)
+    return jnp.clip(jnp.round(groups * inverse_scales[..., None]), -limit, limit - 1)
+
+
+def _divide(dividend: ArrayLike, divisor: Array) -> Array:
+    return jnp.where(divisor == 0, 0, dividend / divisor)

@@ -1,0 +1,32 @@
+"""RMS norm and SwiGLU, which treat each token on its own."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from meridian_jax.ops.cpu import calls
+from meridian_jax.ops.platform import XLA
+
+
+def rms_norm(x: Array, scale: Array, layer: ArrayLike, eps: float, kernels: str = XLA) -> Array:
+    """Divides `x` [..., N] by the root mean square of its last axis, and multiplies by a scale.
+
+    Args:
+      x: The inputs, in float32.
+      scale: Every layer's scale, [layers, N] in float32.
+      layer: The index of the scale to use.
+      eps: Added to the mean square.
+      kernels: `XLA`, or a CPU's instruction set.
+    """
+    if kernels != XLA:
+        return calls.rms_norm(x, scale, layer, eps, kernels)
+    return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + eps) * scale[layer]
+
+
+def swiglu(gate_up: Array, kernels: str = XLA) -> Array:
+    """Returns `silu(gate) * up` [..., N], from the two side by side in float32 [..., 2 * N]."""
+    if kernels != XLA:
+        return calls.swiglu(gate_up, kernels)
+    gate, up = jnp.split(gate_up, 2, axis=-1)
+    return jax.nn.silu(gate) * up

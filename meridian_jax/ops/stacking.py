@@ -1,0 +1,107 @@
+"""Builds a `Matrix` from a checkpoint's tensors, one layer at a time.
+
+The stack is allocated once and filled in place, so loading needs little more memory than it keeps.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from meridian_jax.ops.cpu.packing import PackedMatrix, pack, packed_shape
+from meridian_jax.ops.matmul import DenseMatrix, Matrix
+from meridian_jax.ops.platform import XLA, on_cpu, storage_dtype
+from meridian_jax.ops.quantization import QuantizedMatrix, quantize
+from meridian_jax.ops.weight_format import GROUP_SIZE, WeightFormat
+
+Map: TypeAlias = Callable[..., Iterable[Any]]
+
+_ALIGNMENT = 64  # XLA copies a host array that does not start on a multiple of this many bytes.
+
+
+def matrix_shapes(shape: tuple[int, int, int], format: WeightFormat, kernels: str) -> Matrix:
+    """Returns what `stack_matrices` would, with a `jax.ShapeDtypeStruct` in place of each array."""
+    layers, outputs, inputs = shape
+    array: Any = jax.ShapeDtypeStruct
+    if kernels != XLA:
+        words = array((layers, *packed_shape(outputs, inputs, format, kernels)), jnp.uint32)
+        return PackedMatrix(words, outputs, inputs, format, kernels)
+    if format.quantization is None:
+        return DenseMatrix(array(shape, storage_dtype(format.dtype)))
+    groups = layers, outputs, math.ceil(inputs / GROUP_SIZE)
+    values = array((*groups, GROUP_SIZE * format.bits // 8), jnp.int8)
+    return QuantizedMatrix(values, array(groups, storage_dtype(jnp.bfloat16)), inputs, format)
+
+
+def stack_matrices(
+    read: Callable[[int], Sequence[np.ndarray]],
+    layers: int,
+    format: WeightFormat,
+    kernels: str,
+    each: Map = map,
+) -> Matrix:
+    """Reads every layer's matrix onto the default device, in the layout that `kernels` multiply.
+
+    Args:
+      read: Given a layer's index, it returns matrices [some outputs, inputs] to be concatenated.
+      layers: How many layers there are.
+      format: How to store the weights.
+      kernels: `XLA`, or a CPU's instruction set.
+      each: Maps over the layers on a CPU. A thread pool's `map` overlaps reading with packing.
+    """
+    first = read(0)
+    shape = layers, sum(map(len, first)), first[0].shape[1]
+    shapes, structure = jax.tree.flatten(matrix_shapes(shape, format, kernels))
+
+    def parts_of(layer: int) -> Sequence[np.ndarray]:
+        parts = read(layer) if layer else first
+        if sum(map(len, parts)) != shape[1] or any(part.shape[1:] != shape[2:] for part in parts):
+            found = [part.shape for part in parts]
+            raise ValueError(f"layer {layer} has matrices {found}, which do not make {shape[1:]}")
+        return parts
+
+    if not on_cpu():
+        stacks = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in shapes]
+        for layer in range(layers):
+            stacks = _set_layer(stacks, layer, _convert(parts_of(layer), format))
+            jax.block_until_ready(stacks)  # Otherwise every layer could be in flight at once.
+        return jax.tree.unflatten(structure, stacks)
+
+    buffers = [_host_buffer(leaf) for leaf in shapes]
+
+    def fill(layer: int) -> None:
+        if kernels != XLA:
+            return pack(parts_of(layer), format, kernels, out=buffers[0][layer])
+        for buffer, array in zip(buffers, _convert(parts_of(layer), format), strict=True):
+            buffer[layer] = np.asarray(array).view(buffer.dtype)
+
+    list(each(fill, range(layers)))
+    return jax.tree.unflatten(structure, jax.device_put(buffers))
+
+
+def _convert(parts: Sequence[np.ndarray], format: WeightFormat) -> Sequence[np.ndarray | Array]:
+    """Returns one layer of each array in a `DenseMatrix` or a `QuantizedMatrix`."""
+    weight = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    if format.quantization is None:
+        return [np.ascontiguousarray(weight, format.dtype)]
+    return quantize(weight, format.bits)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _set_layer(stacks: list[Array], layer: int, arrays: Sequence[Array]) -> list[Array]:
+    return [stack.at[layer].set(array) for stack, array in zip(stacks, arrays, strict=True)]
+
+
+def _host_buffer(like: jax.ShapeDtypeStruct) -> np.ndarray:
+    """Allocates memory that a CPU device can use without a copy.
+
+    NumPy asks Linux for huge pages, which are quicker to fill and to read. XLA does not.
+    """
+    size = like.size * like.dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(like.dtype).reshape(like.shape)

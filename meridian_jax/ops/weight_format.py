@@ -1,0 +1,53 @@
+"""How a model's matrices are stored."""
+
+import dataclasses
+from typing import TypeAlias, get_args
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from meridian_jax.defaults import QuantizationName
+from meridian_jax.errors import check_choice
+
+Quantization: TypeAlias = QuantizationName
+
+GROUP_SIZE = 32  # Consecutive inputs of one output that share a bfloat16 scale.
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightFormat:
+    """A floating-point dtype, or grouped integers that stand in for weights of that dtype.
+
+    Attributes:
+      dtype: The dtype of the KV cache, and of weights that are not quantized. A matmul rounds its
+        inputs to this dtype, and accumulates in float32.
+      quantization: If given, each weight is an integer of this size times its group's scale.
+    """
+
+    dtype: DTypeLike = jnp.bfloat16
+    quantization: Quantization | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
+        if self.quantization is not None:
+            check_choice("quantization", self.quantization, get_args(Quantization))
+
+    @property
+    def name(self) -> str:
+        """The type of one stored weight, such as `bfloat16` or `int4`."""
+        return self.quantization or jnp.dtype(self.dtype).name
+
+    @property
+    def bits(self) -> int:
+        """The size of one stored weight, without its share of a scale."""
+        return {"int8": 8, "int4": 4}.get(self.name, 8 * jnp.dtype(self.dtype).itemsize)
+
+    @property
+    def bytes_per_weight(self) -> float:
+        """The memory that one weight takes, with its share of a scale."""
+        return self.bits / 8 + (2 / GROUP_SIZE if self.quantization else 0)
+
+    @property
+    def for_vocabulary(self) -> "WeightFormat":
+        """The format of the embedding and the output head, which lose the most at four bits."""
+        return WeightFormat(self.dtype, self.quantization and "int8")

@@ -1,0 +1,39 @@
+"""Tells the user what a long wait is for."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from tqdm import auto
+
+PATIENCE_SECONDS = 2.0
+_TICK_SECONDS = 0.25
+
+
+@contextlib.contextmanager
+def waiting_for(activity: str) -> Iterator[None]:
+    """Shows `activity` and a clock once the body has taken two seconds, and clears them afterwards.
+
+    It writes to a terminal or a notebook, and never to a file or a pipe.
+    """
+    done = threading.Event()
+    line = auto.tqdm(
+        desc=activity,
+        bar_format="{desc}: {elapsed}",
+        delay=PATIENCE_SECONDS,
+        leave=False,
+        disable=None,
+    )
+
+    def tick() -> None:
+        while not line.disable and not done.wait(_TICK_SECONDS):
+            line.update()
+
+    with line:
+        ticker = threading.Thread(target=tick, daemon=True)
+        ticker.start()
+        try:
+            yield
+        finally:
+            done.set()
+            ticker.join()
