@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from meridian_jax.decoding import Info, Plan, State, Weights, sharding, step
@@ -75,6 +76,7 @@ class HeldStep:
         capacity: int | None = None,
     ) -> None:
         self.context, self._weights = context, weights
+        self._programs: dict[Callable[..., Any], Program] = {}
         rows, groups = rows_a_group(plan.mesh, batch)
         capacity = capacity or capacity_for(context + plan.deepest + 1)
         self._state = jitted_empty_state(weights, plan, sampler, rows * groups, capacity)
@@ -89,7 +91,9 @@ class HeldStep:
         return self._runner(_draft_at, self.context, depth, behind)
 
     def _runner(self, function: Callable[..., Any], *numbers: int) -> Callable[[], Any]:
-        program, arguments = self._compile(function, len(numbers)), [*map(jnp.int32, numbers)]
+        if function not in self._programs:
+            self._programs[function] = self._compile(function, len(numbers))
+        program, arguments = self._programs[function], [*map(np.int32, numbers)]
 
         def run() -> Any:
             self._state, result = program(self._state, *arguments)
@@ -97,9 +101,9 @@ class HeldStep:
 
         return run
 
-    def _compile(self, function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    def _compile(self, function: Callable[..., Any], count: int) -> Program:
         program = function if function is _step_at else bound(_on_each_device, own=function)
-        arguments = self._state, *[jnp.int32(0)] * count
+        arguments = self._state, *[np.int32(0)] * count
         return Program(self._weights, program, *arguments)
 
 

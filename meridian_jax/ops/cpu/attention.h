@@ -102,7 +102,8 @@ class Attention {
   // Sets one element of a packed matrix to a value that is already rounded to the format.
   static void Set(uint32_t* matrix, int64_t tile_stride, uint64_t output, uint64_t input,
                   float value) {
-    uint32_t* word = matrix + output / kTile * tile_stride + input / kPerWord * kTile + output % kTile;
+    uint32_t* word =
+        matrix + output / kTile * tile_stride + input / kPerWord * kTile + output % kTile;
     const Element bits = Load<uint32_t>(&value) >> (32 - 8 * sizeof(Element));
     Store(reinterpret_cast<char*>(word) + input % kPerWord * sizeof bits, bits);
   }
@@ -153,7 +154,8 @@ class Attention {
     for (int64_t slot = block; slot < end; ++slot) {
       if (Sees(row, token, slot - start)) scores[filled++] = scores[slot];
     }
-    for (int64_t slot = scores.first; slot < WindowStart(row, token); ++slot) scores[slot] = kHidden;
+    for (int64_t slot = scores.first; slot < WindowStart(row, token); ++slot)
+      scores[slot] = kHidden;
     for (int64_t slot = filled; slot < scores.end; ++slot) scores[slot] = kHidden;
 
     Floats peaks = Splat(std::numeric_limits<float>::lowest()), totals = {};
@@ -193,14 +195,16 @@ class Attention {
     for (int64_t query = 0; query < count; ++query) {
       PrepareHead(row, token_of(query), head_of(query), head);
       for (int64_t i = 0; i < dim_blocks_ * kBlock; i += kLanes) {
-        Store(queries[i / kBlock * count + query].values + i % kBlock, Load<Floats>(head + i) * scale);
+        Store(queries[i / kBlock * count + query].values + i % kBlock,
+              Load<Floats>(head + i) * scale);
       }
     }
 
     const uint32_t* keys = args_.keys + CacheOffset(row, kv_head);
     for (int64_t block = 0; block < blocks; ++block) {
       MultiplyBlock<F>(keys + (first_block + block) * (kBlock / kTile) * key_stride_, key_stride_,
-                       {queries, dim_blocks_, count}, reinterpret_cast<float*>(scores + block * count));
+                       {queries, dim_blocks_, count},
+                       reinterpret_cast<float*>(scores + block * count));
     }
 
     float totals[kMostQueries];
@@ -209,7 +213,8 @@ class Attention {
       totals[query] = Softmax(row, token_of(query), end, own);
     }
 
-    const uint32_t* values = args_.values + CacheOffset(row, kv_head) + first_block * kWords * kTile;
+    const uint32_t* values =
+        args_.values + CacheOffset(row, kv_head) + first_block * kWords * kTile;
     for (int64_t first = 0; first < dim; first += kBlock) {
       MultiplyBlock<F>(values + first / kTile * value_stride_, value_stride_,
                        {scores, blocks, count}, reinterpret_cast<float*>(sums));

@@ -29,15 +29,14 @@ struct WeightStream {
 
   template <int Vectors>
   MERIDIAN_INLINE void Advance(int rows = 1) {
-    MERIDIAN_UNROLL for (int row = 0; row < rows; ++row) {
-      MERIDIAN_UNROLL for (int tile = 0; tile < Vectors / kTileVectors; ++tile) {
-        MERIDIAN_UNROLL for (int line = 0; line < kTile * 4; line += 64) {
-          const uintptr_t address = prefetch + tile * tile_stride * 4 + line;
-          __builtin_prefetch(reinterpret_cast<const void*>(address), 0, MERIDIAN_LOCALITY);
-        }
+    MERIDIAN_UNROLL
+    for (int tile = 0; tile < Vectors / kTileVectors; ++tile) {
+      MERIDIAN_UNROLL
+      for (int line = 0; line < rows * kTile * 4; line += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(prefetch + tile * tile_stride * 4 + line));
       }
-      prefetch += prefetch_step;
     }
+    prefetch += rows * prefetch_step;
     words += rows * kTile;
   }
 };
@@ -49,9 +48,11 @@ struct alignas(64) FloatBlock {
 template <int Tokens, int Vectors>
 MERIDIAN_INLINE void AddProducts(Floats (&sums)[Tokens][Vectors], const Floats (&weights)[Vectors],
                                  const FloatBlock* x, int input) {
-  MERIDIAN_UNROLL for (int token = 0; token < Tokens; ++token) {
+  MERIDIAN_UNROLL
+  for (int token = 0; token < Tokens; ++token) {
     const Floats activation = Splat(x[token].values[input]);
-    MERIDIAN_UNROLL for (int v = 0; v < Vectors; ++v) {
+    MERIDIAN_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
       sums[token][v] = MultiplyAdd(weights[v], activation, sums[token][v]);
     }
   }
@@ -67,9 +68,11 @@ struct Float32 {
   template <int Tokens, int Vectors>
   static MERIDIAN_INLINE void Accumulate(Floats (&sums)[Tokens][Vectors], WeightStream& stream,
                                          const Input* x) {
-    MERIDIAN_PRAGMA(GCC unroll 2) for (int input = 0; input < kBlock; ++input) {
+    MERIDIAN_PRAGMA(GCC unroll 2)
+    for (int input = 0; input < kBlock; ++input) {
       Floats weights[Vectors];
-      MERIDIAN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = Floats(stream.Read(v));
+      MERIDIAN_UNROLL
+      for (int v = 0; v < Vectors; ++v) weights[v] = Floats(stream.Read(v));
       AddProducts(sums, weights, x, input);
       stream.Advance<Vectors>();
     }
@@ -91,11 +94,14 @@ struct UpcastBFloat16 {
   template <int Tokens, int Vectors>
   static MERIDIAN_INLINE void Accumulate(Floats (&sums)[Tokens][Vectors], WeightStream& stream,
                                          const Input* x) {
-    MERIDIAN_PRAGMA(GCC unroll 1) for (int input = 0; input < kBlock; input += 2) {
+    MERIDIAN_PRAGMA(GCC unroll 1)
+    for (int input = 0; input < kBlock; input += 2) {
       Floats weights[Vectors];
-      MERIDIAN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = LowHalf(stream.Read(v));
+      MERIDIAN_UNROLL
+      for (int v = 0; v < Vectors; ++v) weights[v] = LowHalf(stream.Read(v));
       AddProducts(sums, weights, x, input);
-      MERIDIAN_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = HighHalf(stream.Read(v));
+      MERIDIAN_UNROLL
+      for (int v = 0; v < Vectors; ++v) weights[v] = HighHalf(stream.Read(v));
       AddProducts(sums, weights, x, input + 1);
       stream.Advance<Vectors>();
     }
@@ -122,10 +128,13 @@ struct BFloat16 {
   template <int Tokens, int Vectors>
   static MERIDIAN_INLINE void Accumulate(Floats (&sums)[Tokens][Vectors], WeightStream& stream,
                                          const Input* x) {
-    MERIDIAN_PRAGMA(GCC unroll 2) for (int input = 0; input < kBlock; input += 2) {
-      MERIDIAN_UNROLL for (int token = 0; token < Tokens; ++token) {
+    MERIDIAN_PRAGMA(GCC unroll 2)
+    for (int input = 0; input < kBlock; input += 2) {
+      MERIDIAN_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
         const __m512bh pair = __m512bh(SplatWord(x[token].values + input));
-        MERIDIAN_UNROLL for (int v = 0; v < Vectors; ++v) {
+        MERIDIAN_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
           sums[token][v] = _mm512_dpbf16_ps(sums[token][v], __m512bh(stream.Read(v)), pair);
         }
       }
@@ -143,7 +152,8 @@ constexpr int kGroupWords = kGroup / 4;  // Of a group with one value in each by
 template <int Bits>
 MERIDIAN_INLINE Ints DotGroup(const Words (&weights)[kGroupWords], const int8_t* x, Ints sum) {
 #if defined(MERIDIAN_VNNI)
-  MERIDIAN_UNROLL for (int i = 0; i < kGroupWords; ++i) {
+  MERIDIAN_UNROLL
+  for (int i = 0; i < kGroupWords; ++i) {
     const __m512i activations = __m512i(SplatWord(x + 4 * i));
     sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights[i]), activations));
   }
@@ -151,7 +161,8 @@ MERIDIAN_INLINE Ints DotGroup(const Words (&weights)[kGroupWords], const int8_t*
 #else
   // Products of whole bytes would overflow 16 bits. Those of nibbles fit: 16 * 15 * 127 < 2^15.
   Shorts low = {}, high = {};
-  MERIDIAN_UNROLL for (int i = 0; i < kGroupWords; ++i) {
+  MERIDIAN_UNROLL
+  for (int i = 0; i < kGroupWords; ++i) {
     const Words activations = SplatWord(x + 4 * i);
     low += MultiplyBytePairs(Bits == 4 ? weights[i] : weights[i] & 0x0f0f0f0f, activations);
     if (Bits == 8) high += MultiplyBytePairs(weights[i] >> 4 & 0x0f0f0f0f, activations);
@@ -199,15 +210,19 @@ struct Quantized {
                                          const Input* x) {
     const WeightStream scales = stream;
     stream.Advance<Vectors>();
-    MERIDIAN_PRAGMA(GCC unroll 1) for (int group = 0; group < 2; ++group) {
-      MERIDIAN_UNROLL for (int v = 0; v < Vectors; ++v) {
+    MERIDIAN_PRAGMA(GCC unroll 1)
+    for (int group = 0; group < 2; ++group) {
+      MERIDIAN_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
         const Floats scale = HighHalf(scales.Read(v) << (16 - 16 * group));
         Words weights[kGroupWords];
-        MERIDIAN_UNROLL for (int i = 0; i < kGroupWords; ++i) {
+        MERIDIAN_UNROLL
+        for (int i = 0; i < kGroupWords; ++i) {
           weights[i] =
               Bits == 8 ? stream.Read(v, i) : stream.Read(v, i / 2) >> (i % 2 * 4) & 0x0f0f0f0f;
         }
-        MERIDIAN_UNROLL for (int token = 0; token < Tokens; ++token) {
+        MERIDIAN_UNROLL
+        for (int token = 0; token < Tokens; ++token) {
           const Input& input = x[token];
           const Ints correction = input.corrections[group] + Ints{};
           const Ints dot = DotGroup<Bits>(weights, input.values + group * kGroup, correction);

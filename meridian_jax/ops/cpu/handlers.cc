@@ -106,9 +106,9 @@ ffi::Error Attention(std::string_view instruction_set, int32_t format, int64_t w
                              Blocks(capacity) * words, tile}),
       "the KV cache does not fit the batch and the head size");
   const bool has_norm = qk_norm.element_count() > 0, has_mask = mask.element_count() > 0;
-  MERIDIAN_REQUIRE(
-      HasShape(frequencies, {layers, dim / 2}) && (!has_norm || HasShape(qk_norm, {layers, 2, dim})),
-      "the frequencies and norms do not fit the layers and the head size");
+  MERIDIAN_REQUIRE(HasShape(frequencies, {layers, dim / 2}) &&
+                       (!has_norm || HasShape(qk_norm, {layers, 2, dim})),
+                   "the frequencies and norms do not fit the layers and the head size");
   MERIDIAN_REQUIRE(HasShape(start, {batch}) && HasShape(count, {batch}) &&
                        HasShape(positions, {batch, width}) &&
                        (!has_mask || HasShape(mask, {batch, width, width})),
@@ -117,12 +117,27 @@ ffi::Error Attention(std::string_view instruction_set, int32_t format, int64_t w
   MERIDIAN_REQUIRE(IsIndex(index, layers), kBadLayer);
 
   const std::vector<int32_t> counts = ClearPadding(count, *out);
-  kernels->attention({Format{format}, batch, width, heads, kv_heads, dim, layers, index, capacity,
-                      window, eps, qkv.typed_data(),
+  kernels->attention({Format{format},
+                      batch,
+                      width,
+                      heads,
+                      kv_heads,
+                      dim,
+                      layers,
+                      index,
+                      capacity,
+                      window,
+                      eps,
+                      qkv.typed_data(),
                       has_norm ? qk_norm.typed_data() + index * 2 * dim : nullptr,
-                      frequencies.typed_data() + index * dim / 2, start.typed_data(), counts.data(),
-                      positions.typed_data(), has_mask ? mask.typed_data() : nullptr,
-                      keys->typed_data(), values->typed_data(), out->typed_data()});
+                      frequencies.typed_data() + index * dim / 2,
+                      start.typed_data(),
+                      counts.data(),
+                      positions.typed_data(),
+                      has_mask ? mask.typed_data() : nullptr,
+                      keys->typed_data(),
+                      values->typed_data(),
+                      out->typed_data()});
   return ffi::Error::Success();
 }
 
@@ -202,7 +217,8 @@ MERIDIAN_EXPORT XLA_FFI_Error* meridian_rms_norm(XLA_FFI_CallFrame* frame) {
 }
 
 MERIDIAN_EXPORT XLA_FFI_Error* meridian_swiglu(XLA_FFI_CallFrame* frame) {
-  static const auto* handler = Bind().Arg<FloatArray<2>>().Ret<FloatArray<2>>().To(SwiGlu).release();
+  static const auto* handler =
+      Bind().Arg<FloatArray<2>>().Ret<FloatArray<2>>().To(SwiGlu).release();
   return handler->Call(frame);
 }
 
@@ -223,7 +239,8 @@ MERIDIAN_EXPORT int meridian_tile(const char* instruction_set) {
 MERIDIAN_EXPORT void meridian_pack(const char* instruction_set, int32_t format, int64_t outputs,
                                    int64_t inputs, const void* const* rows, bool rows_are_bfloat16,
                                    uint32_t* packed) {
-  FindKernels(instruction_set)->pack({Format{format}, outputs, inputs, rows, rows_are_bfloat16, packed});
+  FindKernels(instruction_set)
+      ->pack({Format{format}, outputs, inputs, rows, rows_are_bfloat16, packed});
 }
 
 }  // namespace meridian

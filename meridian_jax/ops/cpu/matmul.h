@@ -28,8 +28,10 @@ void MultiplyTiles(WeightStream stream, const Activations<F>& x, int64_t first, 
   for (int64_t block = 0; block < x.blocks; ++block) {
     F::Accumulate(sums, stream, x.inputs + block * x.tokens + first);
   }
-  MERIDIAN_UNROLL for (int token = 0; token < Tokens; ++token) {
-    MERIDIAN_UNROLL for (int v = 0; v < kVectors; ++v) {
+  MERIDIAN_UNROLL
+  for (int token = 0; token < Tokens; ++token) {
+    MERIDIAN_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
       Store(out + (first + token) * kBlock + v * kLanes, sums[token][v]);
     }
   }
@@ -46,7 +48,7 @@ void MultiplyBlock(const uint32_t* weights, int64_t tile_stride, const Activatio
                    float* out) {
   static constexpr auto kMultiply =
       ForEachTokenCount<F>(std::make_integer_sequence<int, F::kMaxTokens>());
-  constexpr int64_t kPrefetchDistance = MERIDIAN_AHEAD, kRowBytes = kTile * 4;
+  constexpr int64_t kPrefetchDistance = 4096, kRowBytes = kTile * 4;
   const int64_t sweeps = (x.tokens + F::kMaxTokens - 1) / F::kMaxTokens;
   const int64_t tile_bytes = x.blocks * WordsPerBlock(F::kFormat) * kRowBytes;
   for (int tile = 0; tile < kBlock / kTile; tile += TilesAtOnce<F>(x.tokens)) {
@@ -95,10 +97,11 @@ void Matmul(const MatmulArgs& args) {
   constexpr std::array kByFormat{&MultiplyTokens<Float32>, &MultiplyTokens<BFloat16>,
                                  &MultiplyTokens<Quantized<8>>, &MultiplyTokens<Quantized<4>>};
   // More tokens than this are split, so that their activations stay in the CPU cache.
-  constexpr int64_t kMostTokens = MERIDIAN_MOST;
+  constexpr int64_t kMostTokens = 96;
   const int64_t parts = (args.num_tokens + kMostTokens - 1) / kMostTokens;
   for (int64_t part = 0; part < parts; ++part) {
-    const int64_t first = args.num_tokens * part / parts, end = args.num_tokens * (part + 1) / parts;
+    const int64_t first = args.num_tokens * part / parts,
+                  end = args.num_tokens * (part + 1) / parts;
     kByFormat[static_cast<int>(args.format)](args, args.tokens + first, end - first);
   }
 }

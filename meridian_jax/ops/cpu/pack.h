@@ -16,11 +16,13 @@ void ReadBlock(const PackArgs& args, int64_t first_output, int64_t first_input, 
   for (int64_t lane = 0; lane < lanes; ++lane) {
     const char* row = static_cast<const char*>(args.rows[first_output + lane]);
     if (args.rows_are_bfloat16) {
-      MERIDIAN_UNROLL for (int64_t i = 0; i < inputs; ++i) {
+      MERIDIAN_UNROLL
+      for (int64_t i = 0; i < inputs; ++i) {
         bits[i][lane] = uint32_t{Load<uint16_t>(row + 2 * (first_input + i))} << 16;
       }
     } else {
-      for (int64_t i = 0; i < inputs; ++i) bits[i][lane] = Load<uint32_t>(row + 4 * (first_input + i));
+      for (int64_t i = 0; i < inputs; ++i)
+        bits[i][lane] = Load<uint32_t>(row + 4 * (first_input + i));
     }
   }
   std::memcpy(weights, bits, sizeof bits);
@@ -61,9 +63,11 @@ void PackQuantized(const Floats* weights, uint32_t* packed) {
   Store(packed, Pair(scales[0], scales[1]));
   for (int first = 0; first < kBlock; first += kPerWord) {
     Words word = {};
-    MERIDIAN_UNROLL for (int i = 0; i < kPerWord; ++i) {
+    MERIDIAN_UNROLL
+    for (int i = 0; i < kPerWord; ++i) {
       const Floats scaled = weights[first + i] * inverses[first / kGroup];
-      const Ints rounded = __builtin_convertvector(RoundWithin(scaled, -kOffset, kOffset - 1), Ints);
+      const Ints rounded =
+          __builtin_convertvector(RoundWithin(scaled, -kOffset, kOffset - 1), Ints);
       word |= Words(rounded + kOffset) << (i % 4 * 8 + i / 4 * 4);
     }
     Store(packed + (1 + first / kPerWord) * kTile, word);
@@ -95,7 +99,8 @@ void Pack(const PackArgs& args) {
       for (int64_t block = 0; block < blocks; ++block) {
         Floats weights[kBlock];
         ReadBlock(args, tile * kTile + lane, block * kBlock, weights);
-        PackBlock(args.format, weights, args.packed + (tile * blocks + block) * words * kTile + lane);
+        PackBlock(args.format, weights,
+                  args.packed + (tile * blocks + block) * words * kTile + lane);
       }
     }
   });

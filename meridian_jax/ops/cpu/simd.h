@@ -55,7 +55,8 @@ MERIDIAN_INLINE auto SumOfLanes(Vector vector) {
 template <class Vector>
 MERIDIAN_INLINE auto MaxOfLanes(Vector vector) {
   auto largest = vector[0];
-  for (int lane = 1; lane < kLanes; ++lane) largest = vector[lane] > largest ? vector[lane] : largest;
+  for (int lane = 1; lane < kLanes; ++lane)
+    largest = vector[lane] > largest ? vector[lane] : largest;
   return largest;
 }
 

@@ -36,12 +36,3 @@
 // Arrays of vectors stay in registers only if the loops over them are unrolled and inlined.
 #define MERIDIAN_UNROLL MERIDIAN_PRAGMA(GCC unroll 16)
 #define MERIDIAN_INLINE inline __attribute__((always_inline))
-#ifndef MERIDIAN_LOCALITY
-#define MERIDIAN_LOCALITY 3
-#endif
-#ifndef MERIDIAN_AHEAD
-#define MERIDIAN_AHEAD 4096
-#endif
-#ifndef MERIDIAN_MOST
-#define MERIDIAN_MOST 96
-#endif

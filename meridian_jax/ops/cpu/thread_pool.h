@@ -20,7 +20,9 @@ void ParallelFor(int64_t count, int64_t work, const Task& task) {
     for (int64_t index = 0; index < count; ++index) task(index);
     return;
   }
-  auto run = [](const void* context, int64_t index) { (*static_cast<const Task*>(context))(index); };
+  auto run = [](const void* context, int64_t index) {
+    (*static_cast<const Task*>(context))(index);
+  };
   RunTasks(count, run, &task);
 }
 
