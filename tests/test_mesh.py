@@ -41,13 +41,13 @@ def test_split_logits_match_transformers(name, shape):
 
 def test_each_device_reads_and_holds_only_its_share(monkeypatch):
     monkeypatch.setenv("MERIDIAN_CPU_KERNELS", "xla")  # Packing would pad so small a model.
-    sizes, read = [], Checkpoint.read
+    sizes, read = [], Checkpoint._view
 
     def counted(*arguments):
         sizes.append((tensor := read(*arguments)).size)
         return tensor
 
-    monkeypatch.setattr(Checkpoint, "read", counted)
+    monkeypatch.setattr(Checkpoint, "_view", counted)
     Checkpoint.open(THINKER).load(jnp.float32)
     whole, largest = sum(sizes), max(sizes)
     sizes.clear()

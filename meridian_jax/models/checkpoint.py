@@ -14,7 +14,7 @@ from meridian_jax.files import PathLike
 from meridian_jax.mesh import MeshLike, make_mesh
 from meridian_jax.models import loading
 from meridian_jax.models.config import Json, ModelConfig
-from meridian_jax.models.files import CONFIG, Files, Part, read_tensor
+from meridian_jax.models.files import CONFIG, Files, Part, map_tensor, read_tensor
 from meridian_jax.models.tensors import TensorShapes
 from meridian_jax.models.transformer import Transformer, tensor_shapes
 from meridian_jax.ops import Quantization
@@ -71,7 +71,7 @@ class Checkpoint(Files):
         """
         devices = None if mesh is None else make_mesh(mesh)
         options = {"quantization": quantization, "int8": int8}
-        return loading.load(self._stored_config, self.read, dtype, devices, **options)
+        return loading.load(self._stored_config, self._view, dtype, devices, **options)
 
     def shapes(self, dtype: DTypeLike, quantization: Quantization | None = None) -> Transformer:
         """Returns what `load` would on one device, with a `jax.ShapeDtypeStruct` for each array."""
@@ -87,12 +87,15 @@ class Checkpoint(Files):
         """The weights that give logits, whether or not they are tied."""
         return self.read(_HEAD if _HEAD in self._tensor_files else EMBEDDING)
 
+    def _view(self, name: str, part: Part) -> np.ndarray:
+        return self.read(name, part) if part else map_tensor(self._tensor_files[name], name)
+
     @functools.cached_property
     def _stored_config(self) -> ModelConfig:
         """As in transformers, a stored head that differs from the embedding is not tied."""
         if _HEAD not in self._tensor_files or not self.config.tied_embeddings:
             return self.config
-        same = np.array_equal(self.head(), self.read(EMBEDDING))
+        same = np.array_equal(self._view(_HEAD, ()), self._view(EMBEDDING, ()))
         return dataclasses.replace(self.config, tied_embeddings=same)
 
     @functools.cached_property

@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import json
+import mmap
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import huggingface_hub.utils
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
@@ -18,6 +21,7 @@ Part: TypeAlias = tuple[slice, ...]  # of a tensor; () is all of it
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_DTYPES: dict[str, Any] = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
 _INDEX = "model.safetensors.index.json"
 # By name, since offline the hub client refuses a cache that lacks any file that a pattern matches.
 _SMALL_FILES = [
@@ -92,6 +96,23 @@ def read_tensor(path: Path, name: str, part: Part = ()) -> np.ndarray:
         return file.get_slice(name)[part] if part else file.get_tensor(name)
 
 
+def map_tensor(path: Path, name: str) -> np.ndarray:
+    """Returns a read-only view of a tensor in a file that `Files.locate` has checked.
+
+    Loading repacks every tensor, and a view spares it a copy and its page faults. Only this
+    tensor is mapped, and only while the view lives, since mapped pages count as a process's memory.
+    """
+    with _opened(path), path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        entry = json.loads(file.read(header_size))[name]
+        first, end = (8 + header_size + offset for offset in entry["data_offsets"])
+        page = first - first % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(file.fileno(), end - page, access=mmap.ACCESS_READ, offset=page)
+    return np.frombuffer(mapped, _DTYPES[entry["dtype"]], offset=first - page).reshape(
+        entry["shape"]
+    )
+
+
 def _download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
     try:
         folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
@@ -106,7 +127,7 @@ def _opened(path: Path) -> Iterator[Any]:
     with naming(path):
         if not path.is_file():
             raise InputError("the weights file is missing; only safetensors are read")
-        try:  # Not mapped, since mapped pages count as the process's memory.
+        try:
             with safetensors.safe_open(path, "numpy", backend="pread") as file:
                 yield file
         except safetensors.SafetensorError as error:
@@ -114,7 +135,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _check_tensor(name: str, header: Any, shape: tuple[int, ...]) -> None:
-    if header.get_dtype() not in ("BF16", "F16", "F32"):
+    if header.get_dtype() not in _DTYPES:
         raise InputError(f"tensor {name} is {header.get_dtype()}, which is not implemented")
     if (stored := tuple(header.get_shape())) != shape:
         raise InputError(f"tensor {name} has shape {stored}, but config.json implies {shape}")

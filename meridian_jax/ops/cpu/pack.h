@@ -92,15 +92,28 @@ void PackBlock(Format format, const Floats* weights, uint32_t* packed) {
   }
 }
 
+// Whole blocks of a bfloat16 checkpoint need no conversion, and their words are only transposed.
+bool CopyBlock(const PackArgs& args, int64_t first_output, int64_t first_input, uint32_t* packed) {
+  if (args.format != Format::kBFloat16 || !args.rows_are_bfloat16) return false;
+  if (first_output + kLanes > args.outputs || first_input + kBlock > args.inputs) return false;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const char* row = static_cast<const char*>(args.rows[first_output + lane]) + 2 * first_input;
+    MERIDIAN_UNROLL
+    for (int i = 0; i < kBlock / 2; ++i) packed[i * kTile + lane] = Load<uint32_t>(row + 4 * i);
+  }
+  return true;
+}
+
 void Pack(const PackArgs& args) {
   const int64_t blocks = Blocks(args.inputs), words = WordsPerBlock(args.format);
   ParallelFor(Blocks(args.outputs) * kBlock / kTile, args.outputs * args.inputs, [&](int64_t tile) {
-    for (int lane = 0; lane < kTile; lane += kLanes) {
-      for (int64_t block = 0; block < blocks; ++block) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      for (int lane = 0; lane < kTile; lane += kLanes) {
+        uint32_t* packed = args.packed + (tile * blocks + block) * words * kTile + lane;
+        if (CopyBlock(args, tile * kTile + lane, block * kBlock, packed)) continue;
         Floats weights[kBlock];
         ReadBlock(args, tile * kTile + lane, block * kBlock, weights);
-        PackBlock(args.format, weights,
-                  args.packed + (tile * blocks + block) * words * kTile + lane);
+        PackBlock(args.format, weights, packed);
       }
     }
   });

@@ -1,0 +1,150 @@
+// Checks the native kernels against double precision without Python, from two threads at once.
+// It is for the sanitizers and for emulators: docs/cpu.md has the commands.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "instruction_sets.h"
+#include "thread_pool.h"
+
+namespace meridian {
+namespace {
+
+std::vector<float> Normal(int64_t size, std::mt19937& random) {
+  std::vector<float> values(size);
+  for (float& value : values) value = std::normal_distribution<float>()(random);
+  return values;
+}
+
+void ExpectNear(const char* what, double found, double expected, double tolerance) {
+  if (std::abs(found - expected) <= tolerance) return;
+  std::printf("%s: found %g, expected %g\n", what, found, expected);
+  std::exit(1);
+}
+
+// Each group of 32 weights and activations holds integers that every format stores exactly.
+void CheckMatmul(const Kernels& kernels, Format format, int64_t tokens, std::mt19937& random) {
+  const int64_t outputs = 203, inputs = 141;
+  std::vector<float> weights(outputs * inputs), x(tokens * inputs), y(tokens * outputs);
+  const int most = format == Format::kInt4 ? 8 : 127;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    weights[i] = i % inputs % kGroup == 0 ? -most : int(random() % 15) - 7;
+  }
+  for (size_t i = 0; i < x.size(); ++i) {
+    x[i] = i % inputs % kGroup == 0 ? 127 : int(random() % 255) - 127;
+  }
+  std::vector<const void*> rows;
+  std::vector<int64_t> real;
+  for (int64_t row = 0; row < outputs; ++row) rows.push_back(&weights[row * inputs]);
+  for (int64_t token = 0; token < tokens; ++token) real.push_back(token);
+  std::vector<uint32_t> packed(Blocks(outputs) * kBlock * Blocks(inputs) * WordsPerBlock(format));
+  kernels.pack({format, outputs, inputs, rows.data(), false, packed.data()});
+  kernels.matmul({format, outputs, inputs, packed.data(), x.data(), y.data(), real.data(), tokens});
+  for (int64_t i = 0; i < tokens * outputs; ++i) {
+    double sum = 0;
+    for (int64_t k = 0; k < inputs; ++k) {
+      sum += double{x[i / outputs * inputs + k]} * weights[i % outputs * inputs + k];
+    }
+    ExpectNear("matmul", y[i], sum, 0);
+  }
+}
+
+void CheckAttention(const Kernels& kernels, Format format, std::mt19937& random) {
+  const int32_t width = 75, heads = 4, kv_heads = 2, dim = 70, capacity = 128, start = 0;
+  const std::vector<float> qkv = Normal(width * (heads + 2 * kv_heads) * dim, random);
+  const std::vector<float> frequencies = Normal(dim / 2, random);
+  std::vector<int32_t> positions;
+  for (int32_t token = 0; token < width; ++token) positions.push_back(token);
+  std::vector<uint32_t> keys(kv_heads * capacity * Blocks(dim) * WordsPerBlock(format));
+  std::vector<uint32_t> values(keys.size());
+  std::vector<float> out(width * heads * dim);
+  kernels.attention({format,
+                     1,
+                     width,
+                     heads,
+                     kv_heads,
+                     dim,
+                     1,
+                     0,
+                     capacity,
+                     capacity,
+                     0,
+                     qkv.data(),
+                     nullptr,
+                     frequencies.data(),
+                     &start,
+                     &width,
+                     positions.data(),
+                     nullptr,
+                     keys.data(),
+                     values.data(),
+                     out.data()});
+  auto head = [&](int token, int index) {
+    return &qkv[(token * (heads + 2 * kv_heads) + index) * dim];
+  };
+  for (int query = 0; query < width * heads; ++query) {
+    const int token = query / heads, shared = query % heads / (heads / kv_heads);
+    double total = 0, mixed[dim] = {};
+    for (int other = 0; other <= token; ++other) {
+      const float *q = head(token, query % heads), *k = head(other, heads + shared);
+      double score = 0;
+      for (int a = 0, b = dim / 2; b < dim; ++a, ++b) {
+        const double angle = double{frequencies[a]} * (token - other);
+        score += (q[a] * k[a] + q[b] * k[b]) * std::cos(angle);
+        score += (q[a] * k[b] - q[b] * k[a]) * std::sin(angle);
+      }
+      const double weight = std::exp(score / std::sqrt(dim));
+      total += weight;
+      for (int i = 0; i < dim; ++i) mixed[i] += weight * head(other, heads + kv_heads + shared)[i];
+    }
+    const double tolerance = format == Format::kFloat32 ? 1e-4 : 3e-2;
+    for (int i = 0; i < dim; ++i)
+      ExpectNear("attention", out[query * dim + i], mixed[i] / total, tolerance);
+  }
+}
+
+void CheckRowwise(const Kernels& kernels, std::mt19937& random) {
+  const int64_t rows = 130, size = 277;
+  const std::vector<float> x = Normal(2 * rows * size, random), scale = Normal(size, random);
+  std::vector<float> normalized(rows * size), gated(rows * size);
+  kernels.rms_norm(x.data(), scale.data(), 0.5f, rows, size, normalized.data());
+  kernels.swiglu(x.data(), rows, size, gated.data());
+  for (int64_t first = 0; first < rows * size; first += size) {
+    double squares = 0;
+    for (int64_t i = 0; i < size; ++i) squares += x[first + i] * x[first + i];
+    for (int64_t i = 0; i < size; ++i) {
+      const double gate = x[2 * first + i], up = x[2 * first + size + i];
+      const double norm = x[first + i] * scale[i] / std::sqrt(squares / size + 0.5);
+      ExpectNear("rms_norm", normalized[first + i], norm, 1e-5);
+      ExpectNear("swiglu", gated[first + i], gate / (1 + std::exp(-gate)) * up, 1e-5);
+    }
+  }
+}
+
+void CheckAll(const Kernels* kernels, int seed) {
+  std::mt19937 random(seed);
+  for (Format format : {Format::kFloat32, Format::kBFloat16, Format::kInt8, Format::kInt4}) {
+    for (int tokens : {1, 2, 3, 7, 13, 131}) CheckMatmul(*kernels, format, tokens, random);
+  }
+  for (Format format : {Format::kFloat32, Format::kBFloat16})
+    CheckAttention(*kernels, format, random);
+  CheckRowwise(*kernels, random);
+}
+
+}  // namespace
+}  // namespace meridian
+
+int main() {
+  meridian::StartThreads(4);
+  for (const char* name : {"avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"}) {
+    if (const meridian::Kernels* kernels = meridian::FindKernels(name)) {
+      std::thread other(meridian::CheckAll, kernels, 1);
+      meridian::CheckAll(kernels, 2);
+      other.join();
+      std::printf("%s: all values are right\n", name);
+    }
+  }
+}
