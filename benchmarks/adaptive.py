@@ -22,7 +22,6 @@ from meridian_jax.models import Checkpoint, Transformer
 from meridian_jax.scheduler import Adaptive
 
 TEXTS = Path(__file__).with_name("texts")
-FILLER = Path(__file__), Path(__file__).with_name("peers.py")
 SHARED: dict[str, Any] = {"max_new_tokens": 128, "temperature": 0}
 TURN = (
     "Scrivi una breve poesia in italiano sul mare. "
@@ -73,13 +72,13 @@ def rules(args: argparse.Namespace) -> None:
 
 
 def italian(args: argparse.Namespace) -> None:
-    """Continues 4,096 tokens of prose. The text is shorter, so code in English comes before it."""
-    tokenizer = default_pair().models.tokenizer
-    prose = tokenizer.encode((TEXTS / "italian.txt").read_text("utf-8"))[:2048]
-    before = tokenizer.encode("".join(path.read_text("utf-8") for path in FILLER))[:2048]
-    assert len(before + prose) == 4096
+    """Continues 2,048 tokens of prose. The same in reverse come first, so none can be copied."""
+    prose = default_pair().models.tokenizer.encode((TEXTS / "italian.txt").read_text("utf-8"))[
+        :2048
+    ]
+    assert len(prose) == 2048
     modes = adaptive(default_pair(), longest=4096 + SHARED["max_new_tokens"])
-    race(default_pair(), [Prompt(before + prose, "italian")], modes)
+    race(default_pair(), [Prompt(prose[::-1] + prose, "italian")], modes)
 
 
 def thinking(args: argparse.Namespace) -> None:

@@ -21,6 +21,7 @@ def waiting_for(activity: str) -> Iterator[None]:
         desc=activity,
         bar_format="{desc}: {elapsed}",
         delay=PATIENCE_SECONDS,
+        miniters=0,
         leave=False,
         disable=None,
     )

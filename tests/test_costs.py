@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import unittest.mock
 
 import numpy as np
 import pytest
@@ -115,6 +116,25 @@ def test_a_table_for_another_set_up_is_refused(table, decoder, no_loading):
     ]:
         with pytest.raises(InputError, match=message):
             decoder.generate("x", policy="adaptive", costs=costs)
+
+
+def test_a_brief_profile_interpolates_what_it_does_not_time(first_layers, monkeypatch):
+    timed = []
+
+    def take_turns(runs, repeats, progress):
+        """A draft takes 4 us. Verifying takes 100 + depth^2, and 10 + 2 * depth more when far."""
+        far = len(timed)
+        timed.append(sorted(runs))
+        us = {"draft": lambda d: 4 * d, "behind": lambda d: 20}
+        us["cycle"] = lambda d: 4 * d + 100 + d * d + far * (10 + 2 * d)
+        return {(part, depth): [us[part](depth) / 1e6] for part, depth in runs}
+
+    monkeypatch.setattr(profiling, "take_turns", take_turns)
+    monkeypatch.setattr(profiling, "HeldStep", unittest.mock.MagicMock())
+    table = profiling.profile(Decoder(THINKER, first_layers), depths=[1, 3, 7], interpolate=True)
+    assert timed[1] == [("cycle", 0), ("cycle", 7), ("draft", 1), ("draft", 7)]
+    assert table.batches[0].draft_us == ((0, 4, 12, 28),) * 2
+    assert table.batches[0].verify_us == ((100, 101, 109, 149), (110, 113, 125, 173))
 
 
 @pytest.mark.slow

@@ -59,6 +59,16 @@ def test_no_two_classes_share_a_name_but_the_measured_prior_and_its_provenance()
     assert [name for name, count in names.items() if count > 1] == ["Measured"]
 
 
+def test_only_ops_asks_which_platform_it_is_on():
+    asking = [
+        path.relative_to(ROOT).as_posix()
+        for path in (ROOT / "meridian_jax").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in ("default_backend", "platform")
+    ]
+    assert set(asking) == {"meridian_jax/ops/platform.py"}
+
+
 def test_every_export_is_there_and_in_the_manual():
     page = (ROOT / "docs/api.md").read_text()
     for name in set(meridian_jax.__all__) - {"__version__"}:

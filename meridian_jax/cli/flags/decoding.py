@@ -31,7 +31,7 @@ def define(values: flags.FlagValues) -> None:
         "self:int4 and self:int8 draft with a quantized copy of the target, and MODEL:int4 and "
         "MODEL:int8 with a quantized copy of a model. ngram+ before a model copies long matches "
         "first. auto is SmolLM2-135M-Instruct for the default target, with ngram+ and :int8 on a "
-        "CPU, and ngram for any other.",
+        "CPU. For any other it is ngram+self:int4 where that pays and fits, and else ngram.",
     )
     choice("dtype", defaults.DTYPE, get_args(DTypeName), "Of the weights and the cache.")
     choice(

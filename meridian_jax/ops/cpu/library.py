@@ -28,7 +28,10 @@ def load() -> ctypes.CDLL:
     Raises:
       KernelsUnavailable: If it was not built, does not load, or was built from other sources.
     """
-    remedy = "Install a C++ compiler (g++ or clang++), and install Meridian again with pip"
+    remedy = (
+        "Install a C++ compiler (g++ or clang++), and then Meridian again with "
+        "`pip install --force-reinstall --no-deps --no-cache-dir`"
+    )
     path = _FOLDER / "_kernels.abi3.so"
     if not path.exists():
         raise KernelsUnavailable(f"the native CPU kernels were not built. {remedy}")
