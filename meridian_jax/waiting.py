@@ -27,14 +27,13 @@ def waiting_for(activity: str) -> Iterator[None]:
     )
 
     def tick() -> None:
-        while not line.disable and not done.wait(_TICK_SECONDS):
+        while not done.wait(_TICK_SECONDS):
             line.update()
 
-    with line:
-        ticker = threading.Thread(target=tick, daemon=True)
-        ticker.start()
-        try:
-            yield
-        finally:
-            done.set()
-            ticker.join()
+    with line, contextlib.ExitStack() as stack:
+        # Python starts no thread once its main thread has ended.
+        if not line.disable and threading.main_thread().is_alive():
+            (ticker := threading.Thread(target=tick, daemon=True)).start()
+            stack.callback(ticker.join)
+            stack.callback(done.set)
+        yield

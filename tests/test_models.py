@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from meridian_jax.decoding import Plan, Weights
-from meridian_jax.models import Checkpoint
+from meridian_jax.models import Checkpoint, Transformer
+from meridian_jax.models.tensors import Tensors
 from meridian_jax.ops import Placement
 from meridian_jax.scheduler import Fixed
 from tests.toys import DATA, RECORDED, THINKER, request, run
@@ -94,6 +95,26 @@ def test_each_branch_of_a_tree_gets_the_logits_of_its_own_chain():
     states, _, _ = model.forward_block(tokens, placement, cache)
     found = np.asarray(model.logits(states))[0, [0, 2, 4]]
     np.testing.assert_allclose(found, expected["logits"][5:8], atol=2e-4)
+
+
+def test_logits_have_the_gradient_of_their_closed_form():
+    checkpoint, states = Checkpoint.open(DATA / "llama"), np.linspace(-1, 2, 32, dtype=np.float32)
+    gradient = jax.grad(lambda x: checkpoint.load(jnp.float32).logits(x)[7])(states)
+    row = np.float64(checkpoint.head()[7]) * checkpoint.read("model.norm.weight")
+    square = np.mean(states**2) + checkpoint.config.norm_eps
+    expected = (row - states * np.mean(row * states) / square) / np.sqrt(square)
+    np.testing.assert_allclose(gradient, expected, atol=1e-5)
+
+
+def test_the_logits_of_a_subclass_are_the_ones_that_decode():
+    class OnlySevens(Transformer):
+        def logits(self, states):
+            return super().logits(states).at[..., 7].set(1e3)
+
+    checkpoint = Checkpoint.open(DATA / "llama")
+    model = OnlySevens(checkpoint.config, Tensors(checkpoint.read, jnp.float32))
+    [found] = run(Weights(model), Plan(vocab_size=50, policy=Fixed(0)), [request([1, 2], 3)])
+    assert found.token_ids == [7, 7, 7]
 
 
 def test_a_feature_layer_that_the_model_lacks_is_refused():

@@ -1,5 +1,6 @@
 """The native library's guards, threads and fallback."""
 
+import copy
 import dataclasses
 import os
 import shutil
@@ -116,6 +117,27 @@ def test_no_thread_spins_once_the_kernels_are_idle():
         time.sleep(0.01)
 
 
+def test_a_loaded_decoder_can_be_copied():
+    decoder = Decoder(THINKER, "self:int8")
+    weights = decoder.models.weights()
+    jax.tree.map(np.testing.assert_array_equal, copy.deepcopy(decoder).models.weights(), weights)
+
+
+@pytest.mark.slow
+def test_a_thread_can_decode_after_the_main_thread_has_ended():
+    script = f"""if True:
+        import threading
+        from meridian_jax import Decoder
+
+        decoder = Decoder({str(THINKER)!r}, "none")
+        decode = lambda: print(decoder.generate("a", max_new_tokens=3, seed=0).token_ids)
+        decode()
+        threading.Thread(target=lambda: threading.main_thread().join() or decode()).start()
+    """
+    first, second = subprocess.check_output([sys.executable, "-c", script]).splitlines()
+    assert first == second
+
+
 def test_a_containers_quota_limits_the_threads(monkeypatch, saved):
     monkeypatch.delenv("MERIDIAN_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
@@ -140,15 +162,15 @@ def test_a_bad_environment_variable_is_named(variable, value, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fault", "notice"), [("missing", "Install a C++ compiler"), ("stale", "pip install -e")]
+    ("fault", "notice"), [("missing", "install a C++ compiler"), ("stale", "pip install -e")]
 )
 def test_without_usable_kernels_a_run_says_so_and_decodes_on_xla(fault, notice, tmp_path):
-    copy = shutil.copytree(library._FOLDER.parents[1], tmp_path / "meridian_jax")
+    package = shutil.copytree(library._FOLDER.parents[1], tmp_path / "meridian_jax")
     shutil.copytree(ROOT / "pallas_kernels", tmp_path / "pallas_kernels")
     if fault == "missing":
-        (copy / "ops/cpu/_kernels.abi3.so").unlink()
+        (package / "ops/cpu/_kernels.abi3.so").unlink()
     else:
-        (copy / "ops/cpu/matmul.h").write_text("// edited\n")
+        (package / "ops/cpu/matmul.h").write_text("// edited\n")
     flags = f"--target={THINKER}", "--drafter=none", "--thinking", "--temperature=0"
     command = sys.executable, "-m", "meridian_jax", "generate", *flags
     done = subprocess.run(

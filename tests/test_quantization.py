@@ -126,7 +126,7 @@ def test_auto_is_a_quantized_copy_only_where_that_pays_and_fits(large, monkeypat
     with monkeypatch.context() as patch:
         patch.setenv("MERIDIAN_CPU_KERNELS", "xla")
         assert Decoder(THINKER).models.drafter_name == "ngram"
-    monkeypatch.setattr(platform, "memory_limit", lambda _: 400_000)
+    monkeypatch.setattr(platform, "host_memory", lambda: 400_000)
     assert Decoder(THINKER).models.drafter_name == "ngram"
 
 

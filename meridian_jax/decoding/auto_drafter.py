@@ -1,7 +1,5 @@
 """What `--drafter=auto` means for a target. docs/performance.md has the measurements behind it."""
 
-import jax
-
 from meridian_jax import defaults, memory
 from meridian_jax.decoding.drafter_source import DraftModel
 from meridian_jax.models import Checkpoint
@@ -32,7 +30,7 @@ def choose(target: Checkpoint, format: WeightFormat, *, on_mesh: bool) -> str | 
     if weights < _LEAST_SELF_DRAFTED_WEIGHTS or on_mesh or format.quantization:
         return LOOKUP
     both = weights * (format.bytes_per_weight + WeightFormat(format.dtype, "int4").bytes_per_weight)
-    fits = both <= _MOST_MEMORY * platform.memory_limit(jax.local_devices()[0])
+    fits = both <= _MOST_MEMORY * platform.host_memory()
     if fits and platform.default_kernels(format.dtype) not in _SLOW_KERNELS:
         return DraftModel(target, lookup_first=True, quantization="int4", is_self=True)
     return LOOKUP

@@ -64,7 +64,7 @@ class Program:
         leaves, structure = jax.tree.flatten(self._weights.shapes)
         jitted = _apply_donating if args else _apply_to_weights
         lowered = jitted.lower(function, structure, leaves, *args)
-        self._compiled: Future[Any] = _COMPILERS.submit(lowered.compile)
+        self._compiled = _compile_in_background(lowered)
         if jax.process_count() > 1:  # Hosts must compile their programs in the same order.
             self._compiled.result()
         self._lowered = lowered
@@ -87,6 +87,15 @@ class Program:
     @functools.cached_property
     def _leaves(self) -> list[Any]:
         return jax.tree.leaves(self._weights.wait())
+
+
+def _compile_in_background(lowered: jax.stages.Lowered) -> Future[Any]:
+    try:
+        return _COMPILERS.submit(lowered.compile)
+    except RuntimeError:  # Python takes no work for a pool once its main thread has ended.
+        compiled = Future[Any]()
+        compiled.set_result(lowered.compile())
+        return compiled
 
 
 def _apply(function: Callable[..., Any], structure: Any, leaves: list[Any], *args: Any) -> Any:

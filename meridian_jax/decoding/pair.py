@@ -51,6 +51,9 @@ class _Once(Generic[T]):
     def __init__(self) -> None:
         self._lock, self._values = threading.Lock(), list[T]()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Once, (), {"_values": self._values}  # A copy needs a lock of its own.
+
     @property
     def is_loaded(self) -> bool:
         return bool(self._values)

@@ -57,6 +57,7 @@ class Checkpoint(Files):
         mesh: MeshLike | None = None,
         *,
         quantization: Quantization | None = None,
+        kernels: str | None = None,
         int8: bool = False,
         wide: bool = False,
     ) -> Transformer:
@@ -66,11 +67,13 @@ class Checkpoint(Files):
           dtype: The dtype of the KV cache, and of weights that are not quantized.
           mesh: The devices to shard the model over.
           quantization: Stores the matrices as grouped "int8" or "int4", which changes the logits.
+          kernels: `ops.XLA`, under which the whole model has derivatives, or an instruction set.
+            The default is the fastest here.
           int8: Another way to say `quantization="int8"`.
           wide: Has no effect, since one layout serves forward passes of every width.
         """
         devices = None if mesh is None else make_mesh(mesh)
-        options = {"quantization": quantization, "int8": int8}
+        options = {"quantization": quantization, "kernels": kernels, "int8": int8}
         return loading.load(self._stored_config, self._view, dtype, devices, **options)
 
     def shapes(self, dtype: DTypeLike, quantization: Quantization | None = None) -> Transformer:

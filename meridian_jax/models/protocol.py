@@ -56,7 +56,15 @@ class BlockModel(Protocol):
 
 
 def as_block_model(model: LanguageModel) -> BlockModel:
-    """Returns the model itself if it is a `BlockModel`, or else a wrapper that runs chains."""
+    """Returns the model itself if it is a `BlockModel`, or else a wrapper that runs chains.
+
+    A subclass that overrides only the methods for chains is wrapped too, so that they are called.
+    """
+    for ancestor in type(model).__mro__:
+        if {"forward_block", "block_logits"} & vars(ancestor).keys():
+            break
+        if {"__call__", "with_features", "logits"} & vars(ancestor).keys():
+            return _ChainsOnly(model)
     return model if isinstance(model, BlockModel) else _ChainsOnly(model)
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from meridian_jax.ops.cpu import library
 
 XLA = "xla"
 _FORCING_VARIABLE = "MERIDIAN_CPU_KERNELS"
+_CONTAINER_MEMORY = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
 def on_cpu() -> bool:
@@ -105,6 +107,12 @@ def memory_limit(device: jax.Device) -> float:
     if shares_host_memory(device):
         return psutil.virtual_memory().total
     return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def host_memory() -> int:
+    """Returns the bytes of the machine's memory, or a container's limit if that is lower."""
+    limits = [path.read_text().strip() for path in map(Path, _CONTAINER_MEMORY) if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdecimal())])
 
 
 def memory_advice(device: jax.Device) -> str:

@@ -1,11 +1,14 @@
 """RMS norm and SwiGLU, which treat each token on its own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from meridian_jax.ops.cpu import calls
+from meridian_jax.ops.derivatives import with_derivative_of
 from meridian_jax.ops.platform import XLA
 
 
@@ -20,13 +23,15 @@ def rms_norm(x: Array, scale: Array, layer: ArrayLike, eps: float, kernels: str 
       kernels: `XLA`, or a CPU's instruction set.
     """
     if kernels != XLA:
-        return calls.rms_norm(x, scale, layer, eps, kernels)
+        native = functools.partial(calls.rms_norm, eps=eps, instruction_set=kernels)
+        reference = functools.partial(rms_norm, eps=eps)
+        return with_derivative_of(reference, native)(x, scale, layer)
     return x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + eps) * scale[layer]
 
 
 def swiglu(gate_up: Array, kernels: str = XLA) -> Array:
     """Returns `silu(gate) * up` [..., N], from the two side by side in float32 [..., 2 * N]."""
     if kernels != XLA:
-        return calls.swiglu(gate_up, kernels)
+        return with_derivative_of(swiglu, lambda x: calls.swiglu(x, kernels))(gate_up)
     gate, up = jnp.split(gate_up, 2, axis=-1)
     return jax.nn.silu(gate) * up

@@ -29,8 +29,8 @@ def load() -> ctypes.CDLL:
       KernelsUnavailable: If it was not built, does not load, or was built from other sources.
     """
     remedy = (
-        "Install a C++ compiler (g++ or clang++), and then Meridian again with "
-        "`pip install --force-reinstall --no-deps --no-cache-dir`"
+        "On Linux or macOS, install a C++ compiler (g++ or clang++), and then Meridian again "
+        "with `pip install --force-reinstall --no-deps --no-cache-dir`"
     )
     path = _FOLDER / "_kernels.abi3.so"
     if not path.exists():

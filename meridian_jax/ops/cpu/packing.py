@@ -11,6 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from meridian_jax.ops.cpu import library
+from meridian_jax.ops.derivatives import with_derivative_of
+from meridian_jax.ops.matmul import dense_matmul
 from meridian_jax.ops.weight_format import GROUP_SIZE, WeightFormat
 
 _BLOCK = 64  # Outputs and inputs are padded to a multiple of this.
@@ -79,6 +81,14 @@ class PackedMatrix:
         """See `Matrix.matmul`. Padding takes no time, and its outputs are zero."""
         if x.shape[-1] != self.inputs:
             raise TypeError(f"a matrix with {self.inputs} inputs cannot multiply {x.shape}")
+        multiply = with_derivative_of(PackedMatrix._reference_matmul, PackedMatrix._native_matmul)
+        return multiply(self, x, layer, count)
+
+    def rows(self, ids: Array) -> Array:
+        """See `Matrix.rows`."""
+        return self._rows_of_layer(0, ids)
+
+    def _native_matmul(self, x: Array, layer: ArrayLike, count: Array | None) -> Array:
         tokens = x.reshape(1, -1, self.inputs) if count is None else x
         result = jax.ShapeDtypeStruct((*tokens.shape[:2], self.outputs), jnp.float32)
         y = jax.ffi.ffi_call("meridian_matmul", result, vmap_method="sequential")(
@@ -91,10 +101,12 @@ class PackedMatrix:
         )
         return y.reshape(*x.shape[:-1], self.outputs)
 
-    def rows(self, ids: Array) -> Array:
-        """See `Matrix.rows`."""
+    def _reference_matmul(self, x: Array, layer: ArrayLike, count: Array | None) -> Array:
+        return dense_matmul(x, self._rows_of_layer(layer, jnp.arange(self.outputs)))
+
+    def _rows_of_layer(self, layer: ArrayLike, ids: Array) -> Array:
         tile, lane = jnp.divmod(ids, self.words.shape[-1])
-        return _unpack(self.words[0, tile, :, lane], self.format)[..., : self.inputs]
+        return _unpack(self.words[layer, tile, :, lane], self.format)[..., : self.inputs]
 
 
 def _unpack(words: Array, format: WeightFormat) -> Array:

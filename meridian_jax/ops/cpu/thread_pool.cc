@@ -88,8 +88,9 @@ class ThreadPool {
     int64_t end = 0;
   };
 
-  // Empties the thread's own range of tasks, and then helps with the others.
-  void TakeTasks(int thread) {
+  // Empties the thread's own range of tasks, and then helps with the others. An exception must not
+  // unwind a caller whose tasks other threads still run.
+  void TakeTasks(int thread) noexcept {
     for (size_t offset = 0; offset < ranges_.size(); ++offset) {
       Range& range = ranges_[(thread + offset) % ranges_.size()];
       while (range.next.load(std::memory_order_relaxed) < range.end) {
