@@ -84,7 +84,7 @@ def italian(args: argparse.Namespace) -> None:
 def thinking(args: argparse.Namespace) -> None:
     """SmolLM3-3B thinks, and an int4 copy of it drafts."""
     decoder = Decoder("HuggingFaceTB/SmolLM3-3B", "self:int4")
-    race(decoder, args.prompts[:6], adaptive(decoder), thinking=True)
+    race(decoder, args.prompts[:3], adaptive(decoder), thinking=True)
 
 
 class OffByOne(NamedTuple):

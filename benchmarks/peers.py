@@ -1,10 +1,11 @@
 """Times Meridian, transformers and llama.cpp on the same prompts, taking turns of a few tokens.
 
-Each engine is NAME or NAME@PYTHON, with the names of engines.py. The figures are the first
-engine's speed over each other's. docs/performance.md has the commands.
+Each engine is NAME or NAME@PYTHON, with the names of engines.py. The figures are each Meridian
+engine's speed over that of every engine after it. docs/performance.md has the commands.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -61,6 +62,12 @@ def speed(emissions: list[Emission]) -> float:
     return sum(tokens for tokens, _ in emissions) / sum(seconds for _, seconds in emissions)
 
 
+def rate(prompts: list) -> float:
+    """The geometric mean of tokens a second after prefill, from each prompt's turns."""
+    decoded = ([emission for turn in turns[1:] for emission in turn] for turns in prompts)
+    return statistics.geometric_mean(speed(emissions) for emissions in decoded if emissions)
+
+
 def report(engine: str, first: list, theirs: list) -> str:
     """One line, from the turns of the first engine and of this one on each prompt."""
     pairs = list(zip(first, theirs, strict=True))
@@ -72,9 +79,7 @@ def report(engine: str, first: list, theirs: list) -> str:
         for a, b in pairs
     ]
     if ratio := Ratio.of(by_turn):
-        decoded = ([e for turn in turns[1:] for e in turn] for turns in theirs)
-        rate = statistics.geometric_mean(speed(emissions) for emissions in decoded if emissions)
-        line += f"; {rate:.2f} tokens a second, the first is {ratio} times as fast"
+        line += f"; {rate(first):.2f} and {rate(theirs):.2f} tokens a second, {ratio} times as fast"
     return line
 
 
@@ -104,8 +109,10 @@ def main() -> None:
         races.append(race(workers, list(request.prompt * length)[:length], args.tokens))
         by_engine = list(zip(*races, strict=True))
         print(f"After {request.id}:", flush=True)
-        for engine, turns in zip(args.engines, by_engine, strict=True):
-            print(" ", report(engine, by_engine[0], turns), flush=True)
+        named = zip(args.engines, by_engine, strict=True)
+        for (ours, first), (engine, turns) in itertools.combinations(named, 2):
+            if ours.startswith("meridian"):
+                print(f"  {ours} against", report(engine, first, turns), flush=True)
 
 
 if __name__ == "__main__":

@@ -248,5 +248,5 @@ def test_a_second_process_finds_its_programs_on_disk(tmp_path, monkeypatch):
         for _ in range(2)
     )
     hit = "cache hit for 'jit__apply'"
-    assert (first.stderr.count(hit), second.stderr.count(hit)) == (0, 2)
+    assert (first.stderr.count(hit), second.stderr.count(hit)) == (0, 3)  # Caches, prefill, step.
     assert first.stdout == second.stdout
