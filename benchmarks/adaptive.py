@@ -96,9 +96,9 @@ class OffByOne(NamedTuple):
         """The model's."""
         return self.model.init_cache(batch, capacity)
 
-    def forward_block(self, *arguments: Any) -> tuple[Array, Array | None, Any]:
+    def forward_block(self, *arguments: Any, **options: Any) -> tuple[Array, Array | None, Any]:
         """The model's."""
-        return self.model.forward_block(*arguments)
+        return self.model.forward_block(*arguments, **options)
 
     def block_logits(self, states: Array, count: Array | None) -> Array:
         """Each is given to the next id."""

@@ -103,7 +103,7 @@ def prefill(
         taken = sharding.of_weights(mesh), held, *[sharding.WHOLE] * 3
         read = sharding.on_each_device(mesh, prefill, taken, held)
         return read(weights, caches, tokens, start, count)
-    _, features, cache = weights.read(tokens, start, caches.target, count)
+    _, features, cache = weights.read(tokens, start, caches.target, count, needs_states=False)
     block, drafter = Block(tokens, start, count, is_prompt=True, features=features), weights.drafter
     return Caches(cache, None if drafter is None else drafter.commit(caches.drafter, block))
 

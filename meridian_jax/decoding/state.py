@@ -29,7 +29,13 @@ class Weights(NamedTuple):
     drafter: Drafter | None = None
 
     def read(
-        self, tokens: Array, start: Array, cache: Any, count: Array | None = None
+        self,
+        tokens: Array,
+        start: Array,
+        cache: Any,
+        count: Array | None = None,
+        *,
+        needs_states: bool = True,
     ) -> tuple[Array, Array | None, Any]:
         """Runs the target over the first `count` [B] of `tokens` [B, W], from `start` [B] on.
 
@@ -37,7 +43,9 @@ class Weights(NamedTuple):
         """
         placement = Placement.chain(start, tokens.shape[1], count)
         target = as_block_model(self.target)
-        return target.forward_block(tokens, placement, cache, feature_layers(self.drafter))
+        return target.forward_block(
+            tokens, placement, cache, feature_layers(self.drafter), needs_states=needs_states
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

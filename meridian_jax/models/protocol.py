@@ -33,7 +33,13 @@ class BlockModel(Protocol):
     """What a `LanguageModel` may add, to skip padding and to run blocks that are not chains."""
 
     def forward_block(
-        self, tokens: Array, placement: Placement, cache: Any, feature_layers: Sequence[int] = ()
+        self,
+        tokens: Array,
+        placement: Placement,
+        cache: Any,
+        feature_layers: Sequence[int] = (),
+        *,
+        needs_states: bool = True,
     ) -> tuple[Array, Array | None, Any]:
         """Runs a forward pass over `tokens` [B, W].
 
@@ -42,6 +48,8 @@ class BlockModel(Protocol):
           placement: Their cache slots, rotary positions and mask, and how many of them are real.
           cache: The KV cache. What it holds from `placement.start` on is overwritten or masked.
           feature_layers: The layers whose outputs a drafter reads. Layer -1 is the embedding.
+          needs_states: If False, as in prefill, the hidden states are unspecified. Most of the last
+            layer can then be skipped.
 
         Returns:
           The final hidden states [B, W, hidden], the outputs of `feature_layers` side by side or
@@ -74,7 +82,13 @@ class _ChainsOnly(NamedTuple):
     model: Any
 
     def forward_block(
-        self, tokens: Array, placement: Placement, cache: Any, feature_layers: Sequence[int] = ()
+        self,
+        tokens: Array,
+        placement: Placement,
+        cache: Any,
+        feature_layers: Sequence[int] = (),
+        *,
+        needs_states: bool = True,
     ) -> tuple[Array, Array | None, Any]:
         if placement.mask is not None:
             raise TypeError(f"{type(self.model).__name__} needs forward_block to take a mask")

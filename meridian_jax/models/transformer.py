@@ -32,14 +32,16 @@ class Layers(nnx.Module):
         self.mlp = tensors.mlp(config)
 
     def __call__(
-        self, x: Array, cache: KVCache, placement: Placement, layer: Array
+        self, x: Array, cache: KVCache, placement: Placement, layer: Array, outputs: Array
     ) -> tuple[Array, KVCache]:
-        """Runs one layer on the residual stream `x` [B, W, hidden], and updates the KV cache."""
-        count = placement.count
-        qkv = self.qkv(self.attention_norm(x, layer), layer, count)
+        """Runs one layer on the residual stream `x` [B, W, hidden], and updates the KV cache.
+
+        Only the first `outputs` [B] tokens of each row need a result. All real ones are cached.
+        """
+        qkv = self.qkv(self.attention_norm(x, layer), layer, placement.count)
         attended, cache = self.attention(qkv, cache, placement, layer)
-        x += _summed(self.out(attended, layer, count), self.shares)
-        return x + _summed(self.mlp(x, layer, count), self.shares), cache
+        x += _summed(self.out(attended, layer, outputs), self.shares)
+        return x + _summed(self.mlp(x, layer, outputs), self.shares), cache
 
 
 class Transformer(nnx.Module):
@@ -75,17 +77,22 @@ class Transformer(nnx.Module):
         placement: Placement,
         cache: KVCache,
         feature_layers: Sequence[int] = (),
+        *,
+        needs_states: bool = True,
     ) -> tuple[Array, Array | None, KVCache]:
         """Runs a forward pass. See `BlockModel.forward_block`."""
         wanted = np.array(feature_layers, np.int32)
         if not all(-1 <= layer < self.config.num_layers for layer in wanted):
             raise IndexError(f"a model of {self.config.num_layers} layers lacks some of {wanted}")
+        last = self.config.num_layers - 1
+        needs_last = needs_states or last in wanted
 
         def run_layer(
             carry: tuple[Array, Array | None, KVCache], layer: Array
         ) -> tuple[tuple[Array, Array | None, KVCache], None]:
             x, features, cache = carry
-            x, cache = self.layers(x, cache, placement, layer)
+            outputs = placement.count if needs_last else placement.count * (layer < last)
+            x, cache = self.layers(x, cache, placement, layer, outputs)
             if features is not None:
                 features = jnp.where((layer == wanted)[:, None], x[:, :, None], features)
             return (x, features, cache), None
