@@ -12,8 +12,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 CASES = {
     "copying": "Copying and editing",
     "pair": "Maths, code and chat",
-    "italian": "Italian prose",
-    "itself": "A drafter as costly as its target",
+    "italian": "Italian prose, after 4,096 tokens",
+    "thinking": "SmolLM3-3B thinking, with self:int4",
     "useless": "A drafter that is always wrong",
     "batch": "A batch of 8",
 }

@@ -1,4 +1,4 @@
-"""What `--drafter=auto` means for a target. docs/performance.md has the measurements behind it."""
+"""What `--drafter=auto` means for a target. docs/performance.md has the evidence behind it."""
 
 from meridian_jax import defaults, memory
 from meridian_jax.decoding.drafter_source import DraftModel
@@ -13,7 +13,7 @@ DEFAULT_CPU_DRAFTER = f"ngram+{DEFAULT_DRAFTER}:int8"
 # A larger batch is bound by arithmetic, of which a quantized copy needs nearly as much.
 LARGEST_SELF_DRAFTED_BATCH = 1
 
-_LEAST_SELF_DRAFTED_WEIGHTS = 1e9  # Four bits cost a smaller model too many of its drafts.
+_LEAST_SELF_DRAFTED_WEIGHTS = 1e9  # Four bits cost a small model more of its drafts.
 _SLOW_KERNELS = XLA, "portable"  # They multiply int4 no faster than bfloat16.
 _MOST_MEMORY = 0.6  # The share that both copies' weights may take, to leave room for KV caches.
 
