@@ -18,7 +18,7 @@ from meridian_jax.scheduler import CostTable, load_costs, save_costs
 from meridian_jax.terminal import ProgressBar
 
 _LONGEST = 4096  # A budget is seldom used up, and longer texts take long to time.
-_BRIEFLY = {"repeats": 2, "interpolate": True}  # A user is waiting for a first token.
+_BRIEFLY: dict[str, Any] = {"repeats": 2, "interpolate": True}  # A user is waiting.
 
 
 def kept_profile(
