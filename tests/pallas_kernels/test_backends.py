@@ -1,4 +1,4 @@
-"""Tests every backend against float64. The Pallas backends run in their interpreters."""
+"""Tests every backend against float64. A Pallas backend is interpreted on other devices."""
 
 import functools
 
@@ -15,6 +15,7 @@ from meridian_jax.devices.mesh import make_mesh
 from meridian_jax.drafters import ModelDrafter
 from meridian_jax.scheduler import Fixed
 from pallas_kernels import acceptance_rules, backends, filters, noise
+from tests.support.kernels import on_this_device
 from tests.support.sampling import filtered, hard_rows
 from tests.support.toys import VOCAB, Markov, column, request, run
 
@@ -26,7 +27,7 @@ SUITE = [*BACKENDS, *(pytest.param(f"{x}/4", marks=pytest.mark.slow) for x in ("
 def compiled(operation, backend, **options):
     """`backend/N` splits the vocabulary over N devices, with -inf to make it divide."""
     name, _, num_shards = backend.partition("/")
-    run = functools.partial(operation, backend=name, interpret=True, **options)
+    run = functools.partial(operation, **on_this_device(name), **options)
     if not num_shards:
         return jax.jit(run)
 
@@ -221,7 +222,7 @@ def test_a_whole_decode_equals_the_references(backend, rule, monkeypatch):
     )
 
     def decode(backend):
-        plan = Plan(vocab_size=VOCAB, policy=Fixed(1), rule=rule, backend=backend, interpret=True)
+        plan = Plan(vocab_size=VOCAB, policy=Fixed(1), rule=rule, **on_this_device(backend))
         found = run(
             weights, plan, [request([0], 16), request([1], 9)], sampling=Sampling(0.9), batch=2
         )

@@ -9,6 +9,7 @@ import pytest
 import pallas_kernels
 from meridian_jax.decoding import Sampling
 from pallas_kernels import selection
+from tests.support.kernels import on_this_device
 from tests.support.sampling import filtered, hard_rows
 
 VOCAB = 5003
@@ -28,7 +29,7 @@ BACKENDS = ["xla", "xla_gpu", pytest.param("tpu", marks=pytest.mark.kernels)]
 
 def draw(logits, sampling, backend):
     keys = jax.random.split(jax.random.key(1), len(logits))
-    options = {"sampler": sampling.sampler(), "backend": backend, "interpret": True}
+    options = {"sampler": sampling.sampler(), **on_this_device(backend)}
     gumbel = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:]))(keys)
     return *map(np.asarray, pallas_kernels.draw(logits, keys, **options)), np.asarray(gumbel)
 

@@ -6,6 +6,7 @@ import pytest
 
 import pallas_kernels
 from pallas_kernels import Sampler, Tree
+from tests.support.kernels import on_this_device
 
 BATCH, WIDTH, DEPTH, VOCAB = 24, 9, 3, 256
 RANDOM = np.random.default_rng(0)
@@ -45,7 +46,7 @@ def test_the_accepted_path_is_what_plain_decoding_would_walk(rule, backend):
     tokens, offered = random.integers(2, size=(rows, WIDTH)), random.random((rows, WIDTH)) < 0.9
     keys = jax.random.split(jax.random.key(0), (rows, DEPTH + 1))
     sampler = Sampler(None, None, None) if rule == "greedy" else Sampler(0.9, 20.0, 0.99)
-    options = {"rule": rule, "sampler": sampler, "backend": backend, "interpret": True}
+    options = {"rule": rule, "sampler": sampler, **on_this_device(backend)}
     tree = Tree.of(PARENTS[:rows], DEPTH)
     verdict, paths = pallas_kernels.verify_tree(logits, tokens, tree, offered, keys, **options)
 
