@@ -38,7 +38,8 @@ def run(
 
     def kernel(*refs: Any) -> None:
         row_refs, matrix_refs, scalar_refs, results = split_refs(refs, chosen, matrices, scalars)
-        index, chunk = jax.lax.axis_index("run"), jax.lax.axis_index("chunk")
+        block = jax.lax.axis_index("block")
+        index, chunk = jax.lax.div(block, num_chunks), jax.lax.rem(block, num_chunks)
         sources = [ref[index] for ref in row_refs] or [index] * len(matrices)
         row_scalars = tuple(ref[index] for ref in scalar_refs)
         lane = plgpu.broadcasted_iota(jnp.int32, (_LANES,), 0, layout=layout)
@@ -66,8 +67,8 @@ def run(
     outputs = plgpu.kernel(
         kernel,
         out_type=[jax.ShapeDtypeStruct((runs, num_chunks * _LANES), x.dtype) for x in fold.start],
-        grid=(runs, num_chunks),
-        grid_names=("run", "chunk"),
+        grid=(runs * num_chunks,),  # Any further axis of a CUDA grid ends at 65,535.
+        grid_names=("block",),
         interpret=_interpreter() if interpret else None,
     )(*chosen, *matrices, *scalars)
     return tuple(outputs)

@@ -15,12 +15,25 @@ from meridian_jax.ops.cpu import library
 from tests.support.drafter_formats import write_target
 from tests.support.toys import THINKER, cut_to_layers
 
+# The tests run on a CPU, also where there is a GPU, unless JAX_PLATFORMS names another platform.
+PLATFORMS = os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS") or "cpu"
+jax.config.update("jax_platforms", PLATFORMS)
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Test workers share a GPU.
 # Compiling is most of the suite's time. Commands run in a subprocess are still fully optimised.
-jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_disable_most_optimizations", PLATFORMS == "cpu")
 jax.config.update("jax_num_cpu_devices", 4)  # For meshes. All else runs on the first.
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"  # Workers fill the cores.
 gc.set_threshold(200_000, 50, 100)  # Tracing makes many objects, and few cycles.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+
+def pytest_runtest_setup(item):
+    """On an accelerator, skips the tests of a CPU's behaviour and of its native kernels."""
+    if PLATFORMS != "cpu":
+        cases = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = {case for case in cases if isinstance(case, str)}
+        if item.get_closest_marker("cpu") or names & {"native", *library.instruction_sets()}:
+            pytest.skip("only for a CPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,6 +9,7 @@ from meridian_jax.measuring.speed import profiling
 from meridian_jax.measuring.speed.rounding import measure_rounding
 from meridian_jax.measuring.speed.timing import HeldStep
 from meridian_jax.measuring.traces.files import read_trace
+from meridian_jax.ops import platform
 from meridian_jax.scheduler import SpeculationConfig
 from tests.support.recorded_models import recording, with_tokenizer
 
@@ -60,7 +61,10 @@ def test_a_recorded_sample_has_the_log_probabilities_of_a_fresh_pass(name, rule,
 
 
 def test_a_quantized_mixture_of_experts_decodes_alike_with_and_without_drafts(tmp_path):
-    decoder = Decoder(with_tokenizer("qwen3_moe", tmp_path), "self:int8", quantization="int8")
+    folder = with_tokenizer("qwen3_moe", tmp_path)
+    # On a GPU, wider passes round their weights to the dtype, which flips near ties in 16 bits.
+    dtype = "bfloat16" if platform.on_cpu() else "float32"
+    decoder = Decoder(folder, "self:int8", quantization="int8", dtype=dtype)
     prompt, options = prompts_of("qwen3_moe")[0], {"temperature": 0, "max_new_tokens": 20}
     drafted = decoder.generate(prompt, policy="fixed", depth=3, **options)
     assert drafted.token_ids == decoder.generate(prompt, depth=0, **options).token_ids

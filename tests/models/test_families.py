@@ -209,6 +209,7 @@ def test_after_500_tokens_of_rollbacks_the_caches_are_those_of_plain_decoding(na
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.cpu
 def test_the_memory_check_knows_the_size_of_the_caches(name, monkeypatch):
     monkeypatch.setenv("MERIDIAN_CPU_KERNELS", "xla")  # Packing would pad so small a model.
     checkpoint = Checkpoint.open(DATA / name)

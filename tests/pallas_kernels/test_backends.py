@@ -68,6 +68,13 @@ def test_probe_matches_scipy_in_float64(backend, vocab, rows, dtype):
     np.testing.assert_array_equal(found.argmax, exact.argmax(axis=-1))
 
 
+@pytest.mark.skipif(backends.native_backend() != "gpu", reason="too slow to interpret")
+def test_the_gpu_kernel_takes_more_rows_than_a_grids_second_axis():
+    logits = np.random.default_rng(0).standard_normal((70_000, 8), np.float32)
+    found = compiled(pallas_kernels.probe, "gpu")(logits)
+    np.testing.assert_array_equal(found.argmax, logits.argmax(axis=-1))
+
+
 @pytest.mark.parametrize("backend", SUITE)
 def test_probe_of_invalid_logits_is_nan(backend):
     logits = np.float32([[0, np.nan], [-np.inf, -np.inf], [0, np.inf]])
@@ -229,10 +236,13 @@ def test_a_whole_decode_equals_the_references(backend, rule, monkeypatch):
         return [(one.token_ids, column(one, "accepted")) for one in found]
 
     theirs = decode("xla")
+    ran.clear()
     assert decode(backend) == theirs
-    assert (set(ran), set(theirs[0][1])) == ({backend}, {0, 1})
+    assert set(theirs[0][1]) == {0, 1}
+    assert {backend} <= set(ran) <= {backend, backend.replace("gpu", "xla_gpu")}  # For confidences.
 
 
+@pytest.mark.cpu
 def test_a_named_backend_never_falls_back():
     assert pallas_kernels.resolve_backend("auto") == "xla"
     with pytest.raises(ValueError, match="interpret"):

@@ -181,3 +181,12 @@ def test_startup_starts_a_checkout_twice(script, capsys, small):
     script("startup").main([str(ROOT), "--", *flags])
     figures = "first token in # s, peak memory # GB"
     assert_prints(capsys, f".+, first start: {figures}", f".+, second start: {figures}")
+
+
+@pytest.mark.slow
+def test_gpu_steps_times_a_step_and_a_whole_response(script, capsys):
+    arguments = f"--target={THINKER}", "--layers=2", "--context=100", "--repeats=2"
+    script("gpu_steps").main(["tree16", "stream", *arguments])
+    timing = r"# ms, # \[#, #\] plain steps"
+    patterns = f"plain: {timing}", f"tree16: {timing}", f"stream: {timing}; prefill # ms"
+    assert_prints(capsys, "cpu, JAX #", *patterns)

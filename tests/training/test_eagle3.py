@@ -43,7 +43,8 @@ def test_the_loss_and_its_gradient_equal_speculators(name, tmp_path):
         loss = means @ 0.8**steps
         return loss, (loss, means, eagle3_loss(network, batch, supervision))
 
-    found, (loss, means, sums) = gradient(weights := jax.tree.map(jnp.float32, weights))
+    with jax.default_matmul_precision("highest"):  # Training lets a GPU round to TensorFloat-32.
+        found, (loss, means, sums) = gradient(weights := jax.tree.map(jnp.float32, weights))
     np.testing.assert_allclose(means * 0.8**steps, expected["step_losses"], rtol=1e-4)
     assert loss == pytest.approx(expected["loss"], rel=1e-4)
     mean = counts @ expected["step_losses"] / (counts @ 0.8**steps)

@@ -4,11 +4,9 @@ import copy
 import dataclasses
 import datetime
 import os
-import threading
 import warnings
-from collections.abc import Callable
 from platform import machine
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +16,14 @@ from meridian_jax.decoding.core.state import Weights
 from meridian_jax.decoding.loading import auto_drafter
 from meridian_jax.decoding.loading.auto_drafter import DEFAULT_CPU_DRAFTER as DEFAULT_CPU_DRAFTER
 from meridian_jax.decoding.loading.auto_drafter import DEFAULT_DRAFTER as DEFAULT_DRAFTER
-from meridian_jax.decoding.loading.pending_weights import PendingWeights
+from meridian_jax.decoding.loading.memory_needs import min_bytes
+from meridian_jax.decoding.loading.pending_weights import Once, PendingWeights
 from meridian_jax.decoding.loading.target import open_target
-from meridian_jax.decoding.loading.temporaries import min_temporary_bytes
 from meridian_jax.decoding.options import Options
 from meridian_jax.decoding.sampling import Sampling
 from meridian_jax.defaults import DTypeName as DTypeName
 from meridian_jax.devices import memory
-from meridian_jax.devices.mesh import MODEL, MeshLike, make_mesh, replicated, rows_per_group
+from meridian_jax.devices.mesh import MODEL, MeshLike, make_mesh, replicated
 from meridian_jax.drafters import Drafter, HostDrafter
 from meridian_jax.drafters.host import HostCallback
 from meridian_jax.drafters.loaders import DrafterLoader, open_drafter
@@ -51,28 +49,6 @@ DEFAULT_TARGET = defaults.TARGET
 DEFAULT_PAIR_CPU_DEPTH = defaults.PAIR_CPU_DEPTH
 
 _DRAFTER_USAGE = "lookup_first", "quantization"  # A loader may have these attributes.
-
-T = TypeVar("T")
-
-
-class _Once(Generic[T]):
-    """A value that is loaded when first asked for, and only once however many threads ask."""
-
-    def __init__(self) -> None:
-        self._lock, self._values = threading.Lock(), list[T]()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Once, (), {"_values": self._values}  # A copy needs a lock of its own.
-
-    @property
-    def is_loaded(self) -> bool:
-        return bool(self._values)
-
-    def get(self, load: Callable[[], T]) -> T:
-        with self._lock:
-            if not self._values:
-                self._values.append(load())
-            return self._values[0]
 
 
 class ModelPair:
@@ -119,7 +95,7 @@ class ModelPair:
         self._trained_thinking: str | None
         self._loading_target = LoadingTarget(self.checkpoint, self.format, self.mesh is not None)
         self.tokenizer = Tokenizer(self.checkpoint)
-        self._target = _Once[Transformer]()
+        self._target = Once[Transformer]()
         self._target_identity = identify(self.checkpoint)
         self._text_digests = text_digests(self.checkpoint)
         self._checks_digests = False
@@ -289,6 +265,7 @@ class ModelPair:
         drafting: bool = True,
         training: int = 0,
         max_depth: int = 0,
+        target_rows: int | None = None,
     ) -> None:
         """Checks that a lower bound on a run's memory fits each device, before any weights load.
 
@@ -298,26 +275,15 @@ class ModelPair:
           drafting: Whether to count the drafter's weights and KV cache.
           training: The further bytes that training a drafter needs.
           max_depth: The most draft tokens in one step.
+          target_rows: The rows that hold the target's KV cache, if not all do. With 0, the target's
+            weights are not counted either.
 
         Raises:
           InputError: If the run is certain not to fit.
         """
-        shard = self.checkpoint.config.shard(1 if self.mesh is None else self.mesh.shape[MODEL])
-        weights = memory.count(shard.tensor_shapes())
-        needs = {"its weights": weights * self.format.bytes_per_weight}
-        row_bytes = shard.cache_bytes(capacity, self.dtype) if batch else 0
-        if drafting:
-            drafter_bytes, drafter_width = self._loader.memory(self._loading_target)
-            needs["the drafter's weights"] = drafter_bytes
-            row_bytes += capacity * drafter_width * self.dtype.itemsize
-        rows = batch and rows_per_group(self.mesh, batch)[0] + 1  # Prefill has a row of its own.
-        needs[f"the KV caches of a batch of {batch} with room for {capacity} tokens"] = (
-            rows * row_bytes
-        )
-        if batch:
-            needs["temporaries"] = min_temporary_bytes(
-                shard, self.format, rows - 1, capacity, max_depth
-            )
+        drafter = self._loader.memory(self._loading_target) if drafting else None
+        shape = batch, capacity, max_depth
+        needs = min_bytes(self._loading_target, drafter, self.mesh, *shape, target_rows)
         advice = "use a smaller model, batch_size or max_new_tokens, 16 bits or fewer, or a mesh"
         memory.check_fits(self.checkpoint.name, needs | {"training": training}, self.mesh, advice)
 
@@ -338,6 +304,15 @@ class ModelPair:
         self._check_loadable(drafting)
         with waiting_for("Loading weights"):
             return self._load(drafting)
+
+    def drafter_alone(self) -> Drafter | None:
+        """Returns the drafter, and loads the target's weights only if the drafter shares them."""
+        shares = getattr(self._loader, "shares_weights", lambda target: True)
+        if shares(self._loading_target):
+            return self.weights().drafter
+        self._loader.check_weights(self.checkpoint)
+        with waiting_for("Loading weights"):
+            return self._loaded_drafter.get(lambda: self._load_drafter(self.shapes().target))
 
     def shapes(self, *, drafting: bool = True) -> Weights:
         """Returns what `weights` would on one device, with the shape of each array in its place."""
@@ -383,7 +358,7 @@ class ModelPair:
             raise InputError(f"the drafter {self.drafter_name} runs on the host, so not on a mesh")
         self._has_drafter = drafter is not None and drafter != "none"
         self._loader.check_fits(self.checkpoint, self.tokenizer)
-        self._loaded_drafter = _Once[Drafter | None]()
+        self._loaded_drafter = Once[Drafter | None]()
         self._trained_thinking = self._loader.trained_thinking
         files = self._loader.checkpoint
         self._draft_identity = None if files is None else identify(files)
@@ -422,7 +397,7 @@ class ModelPair:
             )
         )
 
-    def _load_drafter(self, target: Transformer) -> Drafter | None:
+    def _load_drafter(self, target: LanguageModel) -> Drafter | None:
         """Loads the drafter, replicated on a mesh: it is too small to gain from being sharded."""
 
         def load() -> Drafter | None:

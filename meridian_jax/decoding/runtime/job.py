@@ -88,8 +88,7 @@ class Job:
         closing = () if options.thinking_budget is None else closing_marker(pair, self.plan.router)
         self._processing = make_processing(self._sampling, options, closing)
         if self.requests:
-            drafting, depth = self.plan.policy.max_depth > 0, self.plan.depths[-1]
-            pair.check_memory(*self._shape(self.requests), drafting=drafting, max_depth=depth)
+            self._check_memory()
         if options.strict and platform.on_gpu():
             warnings.warn(_STRICT_ON_GPU, stacklevel=2)
         self._modes = thinking_modes(pair.tokenizer, self.plan.router, self.prompts, options)
@@ -244,6 +243,10 @@ class Job:
 
     def _make_requests(self, prompts: Sequence[Prompt]) -> dict[Request, Prompt]:
         return make_requests(self._pair, prompts, self.options)
+
+    def _check_memory(self) -> None:
+        drafting, depth = self.plan.policy.max_depth > 0, self.plan.depths[-1]
+        self._pair.check_memory(*self._shape(self.requests), drafting=drafting, max_depth=depth)
 
     def _programs(self, requests: Collection[Request], *, streaming: bool) -> Programs:
         batch, capacity = self._shape(requests)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from meridian_jax.decoding.core import rules
 from meridian_jax.decoding.core.random_keys import request_key
 from meridian_jax.decoding.core.slots import Request
+from meridian_jax.decoding.core.state import Weights
 from meridian_jax.decoding.core.teacher_forcing import ScriptedTarget
 from meridian_jax.decoding.loading.model_pair import ModelPair
 from meridian_jax.decoding.options import Options
@@ -69,18 +70,32 @@ class ScoringJob(Job):
     def _make_requests(self, prompts: Sequence[Prompt]) -> dict[Request, Prompt]:
         return {request: one.prompt for request, one in self.stored.items()}
 
+    def _runs_target(self, requests: Collection[Request]) -> bool:
+        """Returns whether scoring needs more from the target than the stored responses hold."""
+        return (
+            bool(feature_layers(self._pair.shapes().drafter))
+            or self.options.acceptance_rule == rules.REJECTION
+            or not all(self.stored[one].entropy and self.stored[one].support for one in requests)
+        )
+
+    def _check_memory(self) -> None:
+        target_rows = int(self._runs_target(self.requests))  # It takes one response at a time.
+        self._pair.check_memory(*self._shape(self.requests), target_rows=target_rows)
+
     def _programs(self, requests: Collection[Request], *, streaming: bool) -> Programs:
-        weights, (batch, capacity) = self._pair.weights(), self._shape(requests)
-        width = len(feature_layers(weights.drafter)) * self._pair.checkpoint.config.hidden_size
-        is_known = all(self.stored[one].entropy and self.stored[one].support for one in requests)
-        needs_odds = self.options.acceptance_rule == rules.REJECTION
+        pair, runs_target = self._pair, self._runs_target(requests)
+        weights = (
+            pair.weights() if runs_target else Weights(ScriptedTarget(0), pair.drafter_alone())
+        )
+        width = len(feature_layers(weights.drafter)) * pair.checkpoint.config.hidden_size
+        batch, capacity = self._shape(requests)
         self._scoring = ScoringPrograms(
             weights,
             self.plan,
             self._sampling.sampler(),
             self.stored,
             target=ScriptedTarget(width),
-            runs_target=bool(width) or needs_odds or not is_known,
+            runs_target=runs_target,
             seeded=self.seeded,
             batch=batch,
             capacity=capacity,

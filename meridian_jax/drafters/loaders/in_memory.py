@@ -66,6 +66,10 @@ class InMemoryLoader:
     def check_weights(self, target: Checkpoint) -> None:
         """Does nothing, since there are no files to download or check."""
 
+    def shares_weights(self, target: LoadingTarget) -> bool:
+        """Returns False, since `load` takes nothing from the target."""
+        return False
+
     def shapes(self, target: LoadingTarget) -> Drafter | None:
         """Returns the drafter itself, whose real arrays serve as their own shapes."""
         return self.drafter

@@ -95,7 +95,7 @@ class LanguageModelLoader:
     def memory(self, target: LoadingTarget) -> DrafterMemory:
         """Returns the size of its KV cache, and of its weights unless they are the target's."""
         config = self.checkpoint.config
-        weights = 0 if self._reuses(target) else memory.count(config.tensor_shapes())
+        weights = 0 if self.shares_weights(target) else memory.count(config.tensor_shapes())
         each = WeightFormat(target.format.dtype, self.quantization).bytes_per_weight
         slots = CAPACITY_FACTOR if self.translator else 1
         return DrafterMemory(weights * each, config.cache_width * slots)
@@ -110,11 +110,12 @@ class LanguageModelLoader:
 
     def load(self, target: LoadingTarget, model: LanguageModel) -> Drafter:
         """Reads the weights, unless the target `model` already holds them in the same format."""
-        if not self._reuses(target):
+        if not self.shares_weights(target):
             model = self.checkpoint.load(target.format.dtype, quantization=self.quantization)
         return self._drafter(model)
 
-    def _reuses(self, target: LoadingTarget) -> bool:
+    def shares_weights(self, target: LoadingTarget) -> bool:
+        """Returns whether the model is the target itself, in the same format."""
         same_format = self.quantization == target.format.quantization
         return self.checkpoint == target.checkpoint and same_format and not target.sharded
 

@@ -39,6 +39,7 @@ class DrafterLoader(Protocol):
     The methods are listed from the cheapest to the costliest, and are called in that order, so that
     a mistake is reported before a long download. A loader may also have a method
     `adapted_to(target, tokenizer)`, which returns the loader to use with that target's tokenizer.
+    If it has `shares_weights(target)` and that is False, `load` may be given only a model's shapes.
     """
 
     @property

@@ -1,10 +1,13 @@
 """Builds the models and the `Plan` for a benchmark that needs real shapes but no real weights."""
 
 import dataclasses
+import functools
+import zlib
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -42,6 +45,8 @@ from meridian_jax.scheduler import (
 from meridian_jax.scheduler.text_router import TextRouter
 from meridian_jax.utils.files import PathLike
 from pallas_kernels import Backend
+
+T = TypeVar("T")
 
 # Is called as `source(shapes_by_name, dtype, quantization=...)`, and returns synthetic tensors.
 Source = Callable[..., Tensors]
@@ -264,6 +269,25 @@ class Workload(NamedTuple):
             each = _nbytes((layer, head)) - _unused_expert_bytes(layer, self.target)
             return total + _nbytes(fuse) + depth * (each + cache(drafter.network.config.layers))
         return total
+
+
+def random_like(shapes: T) -> T:
+    """Fills a model's `shapes` on the device, with random matrices and with norm scales of 1."""
+
+    def make(path: Any, shape: Any) -> jax.Array:
+        name = jax.tree_util.keystr(path)
+        if "matrix" not in name:
+            return jnp.ones(shape.shape, shape.dtype)
+        return _small_normal(zlib.crc32(name.encode()) >> 1, shape.shape, shape.dtype)
+
+    return jax.tree.map_with_path(make, shapes)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _small_normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Returns random weights or scales, or the small integers of a quantized matrix."""
+    spread = 2 if jnp.issubdtype(dtype, jnp.integer) else 0.02
+    return (spread * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
 
 
 def _router(vocab: int) -> Router:

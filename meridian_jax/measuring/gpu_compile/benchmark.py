@@ -12,7 +12,7 @@ import numpy as np
 from meridian_jax import defaults, provenance
 from meridian_jax.decoding import Options, empty_state, step
 from meridian_jax.decoding.core.rules import BLOCK, is_built_in_lossless
-from meridian_jax.decoding.loading.temporaries import min_temporary_bytes
+from meridian_jax.decoding.loading.memory_needs import min_temporary_bytes
 from meridian_jax.decoding.runtime.processing import make_processing, recorded_options
 from meridian_jax.errors import InputError, check_choice, check_int
 from meridian_jax.measuring.device_timing.benchmark import check_sizes

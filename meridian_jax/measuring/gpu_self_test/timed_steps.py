@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from meridian_jax.decoding import Plan, Weights
 from meridian_jax.measuring.device_timing import benchmark
 from meridian_jax.measuring.device_timing.benchmark import Repeater
 from meridian_jax.measuring.device_timing.report import Timing
-from meridian_jax.measuring.device_timing.workload import Workload
+from meridian_jax.measuring.device_timing.workload import Workload, random_like
 from meridian_jax.measuring.gpu_self_test import transformers_baseline
 from meridian_jax.measuring.speed.timing import HeldStep, time_alternately
 from meridian_jax.models.layers.tensors import TensorShapes
@@ -89,13 +88,7 @@ class TimedSteps:
 
     @functools.cached_property
     def _weights(self) -> Weights:
-        def make(path: Any, shape: Any) -> jax.Array:
-            name = jax.tree_util.keystr(path)
-            if "matrix" not in name:
-                return jnp.ones(shape.shape, shape.dtype)
-            return _small_normal(zlib.crc32(name.encode()) >> 1, shape.shape, shape.dtype)
-
-        return jax.tree.map_with_path(make, self.work.weights(TensorShapes))
+        return random_like(self.work.weights(TensorShapes))
 
     @functools.cached_property
     def _runs(self) -> dict[str, Callable[[], object]]:
@@ -127,10 +120,3 @@ class TimedSteps:
             )
 
         return [benchmark.timing(name, 1, seconds, name, "plain", least(name)) for name in names]
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _small_normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    """Returns random weights or scales, or the small integers of a quantized matrix."""
-    spread = 2 if jnp.issubdtype(dtype, jnp.integer) else 0.02
-    return (spread * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)

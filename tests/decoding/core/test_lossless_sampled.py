@@ -122,11 +122,13 @@ def sabotage(monkeypatch):
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
+@pytest.mark.cpu
 def test_a_resample_that_reuses_the_drafts_noise_is_caught(rule, sabotage):
     sabotage("resample", noise.sample)
     assert p_value(responses(TARGET, ModelDrafter(Markov(DRAFT), "q"), rule)[0]) < 1e-6
 
 
+@pytest.mark.cpu
 def test_coupled_noise_that_is_a_tenth_too_weak_is_caught(sabotage):
     sample = noise.sample
     sabotage("sample", lambda logits, keys: sample(logits / 0.9, keys))

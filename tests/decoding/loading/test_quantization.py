@@ -121,6 +121,7 @@ def test_auto_is_a_lookup_for_a_small_target():
     assert drafter_of(Decoder(THINKER)) == "ngram"
 
 
+@pytest.mark.cpu
 def test_auto_is_a_quantized_copy_only_where_that_pays_and_fits(large, monkeypatch, no_loading):
     assert drafter_of(Decoder(THINKER)) == SELF
     assert drafter_of(Decoder(THINKER, quantization="int8")) == "ngram"

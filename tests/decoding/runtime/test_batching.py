@@ -15,6 +15,7 @@ from tests.support.toys import THINKER, VOCAB, Markov, request, run
 
 
 @pytest.mark.slow
+@pytest.mark.cpu
 def test_a_draining_batch_halves_and_keeps_each_rows_cycles(monkeypatch):
     monkeypatch.setenv("MERIDIAN_CPU_KERNELS", "xla")  # Idle rows cost the native kernels nothing.
     table = np.random.default_rng(0).normal(size=(VOCAB, VOCAB)).astype(np.float32)
@@ -33,6 +34,7 @@ def test_a_draining_batch_halves_and_keeps_each_rows_cycles(monkeypatch):
 
 
 @pytest.mark.usefixtures("native_and_xla")
+@pytest.mark.cpu
 def test_a_cached_prefix_is_not_prefilled_again_and_gives_the_same_kv_cache():
     weights, rng = Weights(Checkpoint.open(THINKER).load(jnp.float32)), np.random.default_rng(0)
     system = rng.integers(300, size=70).tolist()

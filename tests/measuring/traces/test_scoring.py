@@ -13,6 +13,7 @@ from meridian_jax.decoding import Options
 from meridian_jax.decoding.runtime.scoring_job import tokenize_responses
 from meridian_jax.measuring import read_trace
 from meridian_jax.measuring.traces.scoring import open_responses, writing_options
+from meridian_jax.models import Checkpoint
 from meridian_jax.prompts.files import starter_prompts
 from tests.support import tokenizers
 from tests.support.recorded_models import with_tokenizer
@@ -356,3 +357,11 @@ def test_another_target_and_a_trace_without_tokens_are_refused(source, first_lay
 def test_bad_chats_are_refused_by_line(tmp_path, no_loading, chats, message):
     with pytest.raises(InputError, match=message):
         record(lookup(), [], tmp_path / "out.jsonl", responses=write(tmp_path / "a.jsonl", chats))
+
+
+def test_a_target_that_need_not_run_is_not_loaded(source, first_layers, tmp_path, monkeypatch):
+    loaded, load = [], Checkpoint.load
+    monkeypatch.setattr(Checkpoint, "load", lambda c, *a, **k: loaded.append(c) or load(c, *a, **k))
+    decoder = Decoder(THINKER, first_layers, dtype="float32")
+    assert record(decoder, PROMPTS, tmp_path / "out.jsonl", responses=source, **SHAPE).written == 6
+    assert [one.config.num_layers for one in loaded] == [2]
