@@ -1,31 +1,41 @@
 """Times decoding cycles of many kinds on a GPU, with random weights at Qwen3-4B's shapes.
 
-Every case is timed in alternation with a plain step of one request. The cases `generate` and
-`stream` decode a response as `Decoder` does, so they include the host's share. The others repeat
-one step on the device. Random drafts are rejected, so this says nothing of the accepted length.
+Every case is timed in alternation with a plain step of one request. The cases `generate`, `stream`
+and `generate-plain` decode a response as `Decoder` does, so they include the host's share. The
+others repeat one step on the device. Random drafts are rejected, so this says nothing of the
+accepted length.
 
-Usage: python benchmarks/gpu_steps.py [CASE ...] [--layers=N]
+`--transformers` adds that library's `generate`, with a static KV cache and `torch.compile`. It
+needs PyTorch, and room on the GPU beside JAX: set XLA_PYTHON_CLIENT_PREALLOCATE=false.
+
+Usage: python benchmarks/gpu_steps.py [CASE ...] [--transformers] [--layers=N]
 """
 
 import argparse
 import dataclasses
 import functools
+import multiprocessing
 import statistics
+import time
+import types
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from meridian_jax.decoding import Options, Request, Weights
+from meridian_jax.decoding import Options, Request, Sampling, Weights
 from meridian_jax.decoding.core.random_keys import request_key
 from meridian_jax.decoding.runtime.backend import choose_backend
 from meridian_jax.decoding.runtime.driver import drive
 from meridian_jax.decoding.runtime.programs import Programs
 from meridian_jax.decoding.runtime.transcript import Transcript
 from meridian_jax.measuring.device_timing.workload import Workload, random_like
+from meridian_jax.measuring.gpu_self_test.transformers_baseline import random_qwen3
 from meridian_jax.measuring.speed.ratios import Ratio
 from meridian_jax.measuring.speed.timing import HeldStep, time_alternately
+from meridian_jax.models import ModelConfig
 from meridian_jax.models.layers.tensors import TensorShapes
 from meridian_jax.ops import Quantization, WeightFormat, platform
 from meridian_jax.ops.weight_format import choose_dtype
@@ -43,12 +53,20 @@ class Case(NamedTuple):
     streaming: bool | None = None
 
 
+class Times(NamedTuple):
+    """The seconds that a response took until its first token, and for each cycle after that."""
+
+    prefill: float
+    cycle: float
+
+
 CASES = {
     "plain": Case(),
     "ngram": Case("ngram"),
     "dspark": Case("dspark"),
     "qwen3-0.6b": Case("qwen3-0.6b"),
     "generate": Case("dspark", streaming=False),
+    "generate-plain": Case(streaming=False),
     "stream": Case("dspark", streaming=True),
     "tree16": Case("dspark", tree_size=16),
     "tree64": Case("dspark", tree_size=64),
@@ -64,19 +82,17 @@ class Timer:
     """Builds the cases, which share their weights.
 
     Attributes:
-      responses: For each case that decodes whole responses, their transcripts so far.
+      responses: For each case that decodes whole responses, their times so far.
     """
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self._filled = args, dict[object, object]()
-        self.responses: dict[str, list[Transcript]] = {}
+        self.responses: dict[str, list[Times]] = {}
 
     def prepare(self, name: str) -> Callable[[], Callable[[], object]]:
         """Makes a case's weights, and returns a function that compiles and returns its run."""
         case, args = CASES[name], self._args
-        weight_format = WeightFormat(choose_dtype("auto"), case.quantization)
-        work = Workload.named(args.target, case.drafter, weight_format)
-        work = work if args.layers is None else work.cut_to(args.layers)
+        work = self._workload(case)
         target, drafter = work.weights(TensorShapes)
         weights = Weights(self._fill(case.quantization, target), self._fill(case.drafter, drafter))
         options = Options(policy="fixed", depth=DEPTH, tree_size=case.tree_size, ignore_eos=True)
@@ -103,7 +119,45 @@ class Timer:
         prompt = np.random.default_rng(count).integers(256, size=limit - NEW_TOKENS).tolist()
         request = Request(id=name, prompt=tuple(prompt), limit=limit, key=request_key(0, name, 0))
         *_, done = drive(programs, [Transcript(request, lambda ids: "")], overlap=True)
-        self.responses[name].append(done)
+        cycle = statistics.fmean(one.seconds for one in done.cycles)
+        self.responses[name].append(Times(done.prefill_seconds, cycle))
+
+    def start_transformers(self) -> Callable[[], object]:
+        """Returns the run of transformers, which compiles meanwhile in a process of its own."""
+        process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        work = self._workload(Case())
+        arguments = work.target, work.format.name, work.sampling, self._args.context
+        decode = functools.partial(process.submit, decode_in_transformers, *arguments)
+        decode()
+        self.responses["transformers"] = []
+        return lambda: self.responses["transformers"].append(Times(*decode().result()))
+
+    def _workload(self, case: Case) -> Workload:
+        weight_format = WeightFormat(choose_dtype("auto"), case.quantization)
+        work = Workload.named(self._args.target, case.drafter, weight_format)
+        return work if self._args.layers is None else work.cut_to(self._args.layers)
+
+
+_peer_model = functools.cache(random_qwen3)
+
+
+def decode_in_transformers(
+    config: ModelConfig, dtype: str, sampling: Sampling, context: int
+) -> tuple[float, float]:
+    """Samples the last tokens before `context` with `generate`, and returns the `Times`."""
+    import torch
+
+    model, stamps = _peer_model(config, dtype, on_gpu=True), list[float]()
+    clock = types.SimpleNamespace(put=lambda _: stamps.append(time.perf_counter()), end=list)
+    model.generate(
+        torch.randint(256, (1, context - NEW_TOKENS), device=model.device),
+        max_new_tokens=NEW_TOKENS,
+        cache_implementation="static",
+        streamer=clock,
+        do_sample=True,
+        **{name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p")},
+    )
+    return stamps[1] - stamps[0], float(np.diff(stamps[1:]).mean())
 
 
 def compile_cases(timer: Timer, names: Sequence[str]) -> dict[str, Callable[[], object]]:
@@ -120,6 +174,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all")
+    add("--transformers", action="store_true", help="time transformers too")
     add("--target", help="a hub id or folder whose shapes to use")
     add("--layers", type=int, help="cut each model to this many layers")
     add("--context", type=int, default=1000, help="the tokens in each row's KV cache")
@@ -128,14 +183,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"there is no case {min(unknown)!r}")
     timer = Timer(args)
+    peer = {"transformers": timer.start_transformers()} if args.transformers else {}
     runs = compile_cases(timer, [*dict.fromkeys(["plain", *(args.cases or CASES)])])
-    seconds = time_alternately(runs, args.repeats)
+    seconds = time_alternately(runs | peer, args.repeats)
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     for name, times in seconds.items():
         prefill = ""
         if responses := timer.responses.get(name, [])[-args.repeats :]:
-            times = [statistics.fmean(cycle.seconds for cycle in one.cycles) for one in responses]
-            prefill = f"; prefill {np.median([x.prefill_seconds for x in responses]) * 1e3:.1f} ms"
+            prefills, times = zip(*responses, strict=True)
+            prefill = f"; prefill {np.median(prefills) * 1e3:.1f} ms"
         ratio = Ratio.of([np.divide(times, seconds["plain"])])
         print(f"{name}: {np.median(times) * 1e3:.2f} ms, {ratio} plain steps{prefill}")
 

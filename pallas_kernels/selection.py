@@ -28,7 +28,9 @@ from pallas_kernels.shards import Vocabulary, agreed_any
 # A function that returns each row's key, [R]. Called inside a conditional, it adds no launch.
 Keys: TypeAlias = Callable[[], Array]
 
-_MANY_ROWS = 64  # With this many rows, two rounds of selection save more than their launches cost.
+# With this many rows, two rounds of selection save more than their launches cost. In one round, an
+# H100 takes 11 microseconds for each of Qwen3's rows.
+_MANY_ROWS = 4
 _DIGIT_BITS = 4  # Each pass of the radix search fixes this many of the threshold's 32 bits.
 
 

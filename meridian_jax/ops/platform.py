@@ -43,7 +43,8 @@ _simulated_gpu = jax.make_user_context(None)
 def as_on_gpu(compute_capability: float) -> Iterator[None]:
     """Makes this thread build models and trace programs as it would on an NVIDIA GPU.
 
-    The programs can then be compiled for that GPU, or be run on a CPU to test them.
+    The programs can then be compiled for that GPU, or be run on a CPU to test them. A CPU cannot
+    run the kernel that attends in 16 bits at capability 9.0.
     """
     with _simulated_gpu(compute_capability):
         yield
@@ -89,6 +90,13 @@ def has_bfloat16() -> bool:
 def has_triton() -> bool:
     """Returns False only on a GPU older than Ampere, where XLA has no fused Triton matmuls."""
     return compute_capability() >= _AMPERE
+
+
+def compiler_options() -> dict[str, Any]:
+    """Returns the options with which XLA should compile the step for this platform."""
+    # By default, fewer than five operations in a row get no CUDA graph, however much they hold. The
+    # body of a model drafter's loop can be that short, and its conditionals then wait for the host.
+    return {"xla_gpu_graph_min_graph_size": 1} if on_gpu() else {}
 
 
 def default_kernels(dtype: DTypeLike = jnp.bfloat16) -> str:

@@ -10,6 +10,7 @@ import jax
 
 from meridian_jax.decoding.loading.pending_weights import PendingWeights
 from meridian_jax.decoding.runtime.cache_repair import repair_damaged_entries
+from meridian_jax.ops import platform
 from meridian_jax.utils.digests import cache_folder
 
 # XLA compiles without holding the GIL, so the next program can be traced meanwhile.
@@ -82,11 +83,12 @@ class Program:
 
 
 def _compile_in_background(lowered: jax.stages.Lowered) -> Future[Any]:
+    options = platform.compiler_options()
     try:
-        return _COMPILERS.submit(lowered.compile)
+        return _COMPILERS.submit(lowered.compile, options)
     except RuntimeError:  # A thread pool refuses new work once the main thread has ended.
         compiled = Future[Any]()
-        compiled.set_result(lowered.compile())
+        compiled.set_result(lowered.compile(options))
         return compiled
 
 

@@ -187,15 +187,14 @@ def _count_launches(cycle: CycleLaunches, depth: int) -> dict[str, Any]:
 
 def _model_traffic(cycle: CycleLaunches, card: Card) -> dict[str, Any]:
     module, instructions = cycle.module, [launch.instruction for launch in cycle.launches]
-    moved = [
-        module.bytes_read(one) + sum(x.nbytes for x in module.written(one)) for one in instructions
-    ]
+    moved = [cycle.bytes_moved(one) for one in instructions]
     flops = [module.flops(one) for one in instructions]
     busy = np.maximum(
         np.divide(moved, card.bytes_per_second), np.divide(flops, card.flops_per_second)
     )
     overhead = (
-        LAUNCH_SECONDS * (len(instructions) + cycle.conditionals)
+        LAUNCH_SECONDS * len(instructions)
+        + report.CONDITIONAL_SECONDS * cycle.conditionals
         + report.GRAPH_SECONDS * cycle.graphs
         + report.HOST_WAIT_SECONDS * cycle.host_waits
     )

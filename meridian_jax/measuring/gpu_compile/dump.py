@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 
 from meridian_jax.errors import InputError
+from meridian_jax.ops import platform
 
 
 class Dump(NamedTuple):
@@ -48,7 +49,7 @@ def _read_new_files(
         paths = folder.glob("*thunk_*.txt") if folder else ()
         return {(path.name, path.stat().st_mtime_ns, path) for path in paths}
 
-    before, compiled = written(), lowered.compile(options or None)
+    before, compiled = written(), lowered.compile(options | platform.compiler_options())
     new = [path for *_, path in sorted(written() - before)]
     sequences, metadata = ([p for p in new if kind in p.name] for kind in ("sequence", "metadata"))
     if not (sequences and metadata):

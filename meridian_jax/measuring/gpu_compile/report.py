@@ -10,7 +10,9 @@ from meridian_jax import provenance
 from meridian_jax.ops.gpu.cards import LAUNCH_SECONDS
 from meridian_jax.utils.notebook_html import Tabulated
 
-# Assumptions of the model of time, beside LAUNCH_SECONDS. None was measured.
+# The fixed times of the model, beside LAUNCH_SECONDS. A conditional's is rounded from a profile on
+# an H100, and the other two are assumed.
+CONDITIONAL_SECONDS = 10e-6
 HOST_WAIT_SECONDS = 20e-6
 GRAPH_SECONDS = 10e-6
 USABLE_MEMORY = 0.75  # the share of a GPU that JAX takes by default

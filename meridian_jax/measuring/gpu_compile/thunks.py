@@ -67,6 +67,16 @@ class CycleLaunches:
         ]
         self._run(root.children, "", (), in_graph=False)
 
+    def bytes_moved(self, instruction: Instruction) -> int:
+        """Returns what one launch reads and writes, if no cache on the chip helps."""
+        written = sum(shape.nbytes for shape in self.module.written(instruction))
+        if instruction.opcode == "custom-call" and "split_attention" in instruction.scope:
+            # It is given the whole KV cache, and reads the filled part of one layer.
+            entries, mask = (self.module.operand(instruction, n) for n in (1, 4))
+            slots = min(self._slots, 32 * mask.dims[1])
+            return 2 * slots * entries.nbytes // entries.dims[2] + written
+        return self.module.bytes_read(instruction) + written
+
     def _parse(self, dump: Dump) -> _Thunk:
         named = re.findall(r'profile_annotation: "(.*)"\s+thunk_id: (\d+)', dump.thunk_metadata)
         instructions = {int(number): self.module.instructions.get(name) for name, number in named}

@@ -7,14 +7,8 @@ from typing import Any
 from meridian_jax.models import ModelConfig
 
 
-def transformers_step(
-    config: ModelConfig, dtype: str, context: int, *, on_gpu: bool
-) -> Callable[[], Any]:
-    """Returns a function that runs one forward pass of a random Qwen3, and waits for its argmax.
-
-    It is the model as `generate` runs it by default: not compiled, with a dynamic KV cache. It is
-    spared `generate`'s sampling and bookkeeping.
-    """
+def random_qwen3(config: ModelConfig, dtype: str, *, on_gpu: bool) -> Any:
+    """Returns a transformers model with random weights, of the shapes in `config`."""
     torch, transformers = map(importlib.import_module, ("torch", "transformers"))
     shapes = transformers.Qwen3Config(
         vocab_size=config.vocab_size,
@@ -28,9 +22,21 @@ def transformers_step(
     )
     with torch.device("cuda" if on_gpu else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(shapes, dtype=getattr(torch, dtype))
-        prompt = torch.zeros((1, context), dtype=torch.long)
+    return model.eval()
+
+
+def transformers_step(
+    config: ModelConfig, dtype: str, context: int, *, on_gpu: bool
+) -> Callable[[], Any]:
+    """Returns a function that runs one forward pass of a random Qwen3, and waits for its argmax.
+
+    It is the model as `generate` runs it by default: not compiled, with a dynamic KV cache. It is
+    spared `generate`'s sampling and bookkeeping.
+    """
+    torch, model = importlib.import_module("torch"), random_qwen3(config, dtype, on_gpu=on_gpu)
+    prompt = torch.zeros((1, context), dtype=torch.long, device=model.device)
     with torch.inference_mode():
-        cache = model.eval()(prompt, logits_to_keep=1).past_key_values
+        cache = model(prompt, logits_to_keep=1).past_key_values
 
     def run() -> int:
         with torch.inference_mode():

@@ -135,6 +135,7 @@ def test_auto_is_a_quantized_copy_only_where_that_pays_and_fits(large, monkeypat
 
 
 @pytest.mark.parametrize(("drafter", "batch_size"), [("ngram", 1), (SELF, 8)])
+@pytest.mark.cpu
 def test_under_auto_a_measurement_selects_its_own_drafter(large, drafter, batch_size, no_loading):
     measured = Decoder(THINKER, drafter)
     for options in ({"costs": costs_of(measured)}, {"config": config_of(measured)}):
