@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from scipy import special
 
 from meridian_jax.ops import platform
 from meridian_jax.ops.attention_inputs import Placement, Visibility
@@ -95,8 +94,9 @@ def check() -> None:
         return attend(cache, 0, own, visibility, jnp.array([start + width]), 0.25)[0]
 
     scores = queries[:, :, :width] @ keys.swapaxes(2, 3) * 0.25
-    weights = special.softmax(np.where(np.tri(width, capacity, start), scores, -np.inf), axis=-1)
-    np.testing.assert_allclose(run(entries), weights @ values, atol=0.02)
+    weights = np.exp(scores) * np.tri(width, capacity, start)
+    expected = weights @ values / weights.sum(axis=-1, keepdims=True)
+    np.testing.assert_allclose(run(entries), expected, atol=0.02)
 
 
 @functools.cache

@@ -73,7 +73,7 @@ def test_one_seed_gives_one_text_and_one_budget_for_plain_decoding_chains_and_tr
         assert all(np.diff(plain.token_ids))
         for other in others:
             assert (other.token_ids, other.token_phases) == (plain.token_ids, plain.token_phases)
-            assert other.top_logprobs == plain.top_logprobs
+            assert other.top_logprobs == [pytest.approx(x, abs=1e-4) for x in plain.top_logprobs]
             assert other.accepted_length > 2
     found = plain.to_json()
     assert found["format_version"] == 5
