@@ -32,7 +32,7 @@ def pytest_runtest_setup(item):
     if PLATFORMS != "cpu":
         cases = item.callspec.params.values() if hasattr(item, "callspec") else ()
         names = {case for case in cases if isinstance(case, str)}
-        if item.get_closest_marker("cpu") or names & {"native", *library.instruction_sets()}:
+        if item.get_closest_marker("cpu") or names & {"native", *library._INSTRUCTION_SETS}:
             pytest.skip("only for a CPU")
 
 

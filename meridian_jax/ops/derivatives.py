@@ -1,16 +1,17 @@
 """Gives a native kernel the derivative of its XLA reference."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
-from jax import Array
+
+T = TypeVar("T")
 
 
-def with_derivative_of(
-    reference: Callable[..., Array], native: Callable[..., Array]
-) -> Callable[..., Array]:
-    """Returns `native`, made differentiable. Both functions take the same arrays, by position."""
-    function = jax.custom_jvp(native)
+def with_derivative_of(reference: Callable[..., T], native: Callable[..., T]) -> Callable[..., T]:
+    """Returns `native`, made differentiable. Both functions take the same pytrees, by position."""
+    # A `partial` with keywords would have them passed again, as arrays.
+    function = jax.custom_jvp(lambda *inputs: native(*inputs))
     function.defjvp(
         lambda inputs, tangents: (native(*inputs), jax.jvp(reference, inputs, tangents)[1])
     )

@@ -64,6 +64,11 @@ class ThreadPool(ThreadPoolExecutor):
         return super().submit(run)
 
 
+def is_simulated() -> bool:
+    """Returns whether this thread is inside `as_on_gpu`."""
+    return _simulated_gpu.value is not None
+
+
 def on_cpu() -> bool:
     """Returns whether JAX's default devices are CPUs."""
     return _simulated_gpu.value is None and jax.default_backend() == "cpu"

@@ -31,7 +31,7 @@ CAPACITY = 384
 
 @pytest.fixture(autouse=True)
 def _kernel_runs(monkeypatch):
-    monkeypatch.setattr("meridian_jax.ops.gpu.attention._attend_to_a_prefix", None)
+    monkeypatch.delenv("MERIDIAN_GPU_ATTENTION", raising=False)
     if not ON_HOPPER:
         interpreted = functools.partial(plgpu.kernel, interpret=gpu._interpreter())
         monkeypatch.setattr(plgpu, "kernel", interpreted)
@@ -43,6 +43,7 @@ def _kernel_runs(monkeypatch):
 
 def after_prefix(qkv, lengths, heads, dtype=jnp.bfloat16, capacity=CAPACITY, ring=False):
     cache = FlatKVCache.empty(heads, len(qkv), capacity, dtype, slot_major=False, ring=ring)
+    assert attention_kernel.can_run(cache)
     placement = ops.Placement.chain(np.zeros(len(qkv)), qkv.shape[1], np.array(lengths))
     return attend(qkv[..., HEADS * heads.dim :], cache, placement, heads)[1]
 
@@ -91,10 +92,30 @@ def test_nan_reaches_only_the_tokens_that_see_it():
 def test_a_gpu_that_fails_the_check_warns_once_and_runs_xla(monkeypatch):
     cache = FlatKVCache.empty(make_heads(64), 1, CAPACITY, jnp.bfloat16, slot_major=False)
     assert attention_kernel.can_run(cache)
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(attention_kernel, "attend", lambda *_: (jnp.zeros((1, 8, 8, 128)), None))
+    monkeypatch.setattr(platform, "is_simulated", lambda: False)
+    monkeypatch.setattr(attention_kernel, "attend", lambda *_: (jnp.zeros((1, 8, 8, 64)), None))
     fresh = functools.cache(attention_kernel._passes_check.__wrapped__)
     monkeypatch.setattr(attention_kernel, "_passes_check", fresh)
     with pytest.warns(RuntimeWarning, match="failed its check") as caught:
         found = [attention_kernel.can_run(cache) for _ in range(2)]
     assert (found, len(caught)) == ([False, False], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "dtype"), [(256, jnp.bfloat16), (64, jnp.float16)])
+def test_the_kernel_passes_its_own_check(dim, dtype):
+    attention_kernel.check(dim, dtype)
+
+
+def test_the_gradient_is_that_of_xla_which_a_variable_selects(monkeypatch):
+    heads, qkv = make_heads(64), make_qkv(1, 4, 64)
+    cache, placement = after_prefix(qkv, [0], heads), ops.Placement.chain(np.array([0]), 4)
+
+    def gradient():
+        return jax.jit(jax.grad(lambda x: ops.attention(x, cache, placement, heads)[0].sum()))(qkv)
+
+    found = gradient()
+    monkeypatch.setenv("MERIDIAN_GPU_ATTENTION", "xla")
+    assert not attention_kernel.can_run(cache)
+    np.testing.assert_allclose(found, gradient(), atol=1e-2)
+    assert np.abs(found).max() > 1

@@ -178,6 +178,11 @@ class ModelPair:
         """True if the draft model's tokens are converted to the target's on the host."""
         return self._draft_tokenizer == provenance.TEXT
 
+    @property
+    def shares_weights(self) -> bool:
+        """True if the drafter may use some of the target's weights, so that both must be loaded."""
+        return getattr(self._loader, "shares_weights", lambda _: True)(self._loading_target)
+
     def note_thinking(self, thinking: bool) -> None:
         """Warns, once, if the drafter was trained only with the opposite setting of thinking."""
         mode, other = ("on", "off") if thinking else ("off", "on")
@@ -307,8 +312,7 @@ class ModelPair:
 
     def drafter_alone(self) -> Drafter | None:
         """Returns the drafter, and loads the target's weights only if the drafter shares them."""
-        shares = getattr(self._loader, "shares_weights", lambda target: True)
-        if shares(self._loading_target):
+        if self.shares_weights:
             return self.weights().drafter
         self._loader.check_weights(self.checkpoint)
         with waiting_for("Loading weights"):

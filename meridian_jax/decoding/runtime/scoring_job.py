@@ -79,7 +79,8 @@ class ScoringJob(Job):
         )
 
     def _check_memory(self) -> None:
-        target_rows = int(self._runs_target(self.requests))  # It takes one response at a time.
+        # If the target is loaded at all, it takes one response at a time.
+        target_rows = int(self._pair.shares_weights or self._runs_target(self.requests))
         self._pair.check_memory(*self._shape(self.requests), target_rows=target_rows)
 
     def _programs(self, requests: Collection[Request], *, streaming: bool) -> Programs:

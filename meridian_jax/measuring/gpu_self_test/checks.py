@@ -23,6 +23,7 @@ from meridian_jax.measuring.gpu_self_test import float64_model
 from meridian_jax.models.architectures.transformer import tensor_shapes
 from meridian_jax.models.layers.tensors import Tensors
 from meridian_jax.ops import WeightFormat
+from meridian_jax.ops.gpu import attention_kernel
 from pallas_kernels import Backend, backends
 
 SMALL = dataclasses.replace(
@@ -54,6 +55,12 @@ def check_kernels(backend: Backend, vocab: int) -> str:
         np.testing.assert_array_equal(ours[0], theirs[0], "the tokens drawn differ")
         np.testing.assert_allclose(ours[1], theirs[1], atol=1e-3, err_msg="the filters differ")
     return f"{backend} gives the reference's tokens"
+
+
+def check_attention(dim: int) -> str:
+    """Checks Hopper's attention kernel at this head size, or raises an AssertionError."""
+    attention_kernel.check(dim, jnp.bfloat16)
+    return "the kernel agrees with float64"
 
 
 def check_step(drafter: str, dtype: DTypeLike, backend: Backend) -> str:

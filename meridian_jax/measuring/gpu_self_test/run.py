@@ -21,6 +21,7 @@ from meridian_jax.measuring.gpu_self_test import checks
 from meridian_jax.measuring.gpu_self_test.report import PartResult, SelfTestReport
 from meridian_jax.measuring.gpu_self_test.timed_steps import NoComparison, TimedSteps
 from meridian_jax.ops import WeightFormat, platform
+from meridian_jax.ops.gpu import attention_kernel
 from meridian_jax.ops.weight_format import choose_dtype
 from meridian_jax.utils.files import PathLike, write_atomically
 from meridian_jax.version import __version__
@@ -75,8 +76,10 @@ def self_test(
     def check(function: Callable[..., str], *arguments: Any) -> _Part:
         return lambda: (function(*arguments), ())
 
+    attention = check(checks.check_attention, target.head_dim)
     parts: dict[str, _Part] = {
         **{f"check {b}": check(checks.check_kernels, b, target.vocab_size) for b in own_backends},
+        **({"check attention": attention} if attention_kernel.suits_device() else {}),
         "start compiling the timed steps": timer.start,
         **{
             f"check the step with {d}": check(

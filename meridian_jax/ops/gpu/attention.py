@@ -8,6 +8,8 @@ query heads, G the number of KV heads, and D the head size.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from jax.typing import ArrayLike
 
 from meridian_jax.ops import platform
 from meridian_jax.ops.attention_inputs import Heads, Placement, Visibility
+from meridian_jax.ops.derivatives import with_derivative_of
 from meridian_jax.ops.gpu import attention_kernel
 from meridian_jax.ops.gpu.kv_cache import QUERY_SLOTS, FlatKVCache
 from meridian_jax.ops.gpu.softmax import MASKED_SCORE, merge_softmaxes
@@ -50,18 +53,21 @@ def attention(
     visibility = Visibility.of(placement, heads.window)
     # A row with no real token, such as a free one, needs none of its slots.
     needed = jnp.where(placement.count > 0, placement.start + placement.count, 0)
-    attend = attention_kernel.attend if attention_kernel.can_run(cache) else _attend_to_a_prefix
-    attended, cache = attend(cache, layer, grouped.swapaxes(1, 2), visibility, needed, scale)
+    attend: Callable[..., Any] = functools.partial(_attend_to_a_prefix, layer=layer, scale=scale)
+    if attention_kernel.can_run(cache):
+        kernel = functools.partial(attention_kernel.attend, layer=layer, scale=scale)
+        attend = with_derivative_of(attend, kernel)
+    attended, cache = attend(cache, grouped.swapaxes(1, 2), visibility, needed)
     by_token = attended.reshape(batch, heads.kv_heads, width, -1).swapaxes(1, 2)
     return by_token.reshape(batch, width, -1), cache
 
 
 def _attend_to_a_prefix(
     cache: FlatKVCache,
-    layer: ArrayLike,
     queries: Array,
     visibility: Visibility,
     needed: Array,
+    layer: ArrayLike,
     scale: float,
 ) -> tuple[Array, FlatKVCache]:
     """Attends in plain XLA. The arguments and the result are those of `attention_kernel.attend`."""

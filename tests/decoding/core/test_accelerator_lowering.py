@@ -24,6 +24,7 @@ from meridian_jax.drafters.deepspec.config import DeepSpecConfig
 from meridian_jax.measuring.device_timing.benchmark import QWEN3_4B, QWEN3_SAMPLING
 from meridian_jax.models.architectures.transformer import Transformer, tensor_shapes
 from meridian_jax.models.layers.tensors import TensorShapes
+from meridian_jax.ops.platform import as_on_gpu
 from meridian_jax.scheduler import Fixed
 
 FULL = bool(os.environ.get("MERIDIAN_TEST_ALL_LAYERS"))
@@ -175,6 +176,13 @@ def test_the_kernels_and_the_step_lower_for_cuda(batch, shape, monkeypatch):
     for function, arguments in [whole] if shape else [*kernels("gpu", batch), whole]:
         lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
         assert "custom_call @mosaic_gpu" in lowered.as_text()
+
+
+@pytest.mark.kernels
+def test_hoppers_attention_kernel_lowers_on_a_mesh(monkeypatch):
+    with as_on_gpu(9.0):
+        traced = jax.jit(step).trace(*step_arguments("xla_gpu", 2, monkeypatch, make_mesh((2, 2))))
+    assert "split_attention" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.kernels
