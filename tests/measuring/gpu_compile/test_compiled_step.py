@@ -85,7 +85,7 @@ def test_the_step_never_waits_for_the_host(case):
 def test_launches_are_few(case):
     cycle = compiled(*case)[0]
     assert 10 <= cycle.launches_per_layer <= 16
-    assert cycle.launches_per_draft <= 12
+    assert cycle.launches_per_draft <= (12 if case[1] == 1 else 16)  # Top-k takes two rounds.
     assert (cycle.launches_per_draft >= 2) == (case[2] != "ngram")
     assert 20 <= cycle.launches_to_verify <= 60
 
