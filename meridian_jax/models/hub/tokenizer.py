@@ -377,7 +377,8 @@ def _open(checkpoint: Checkpoint) -> Any:
     for loader in (transformers.AutoTokenizer, *as_defined):
         try:
             tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
-            decoded = tokenizer.decode(tokenizer.encode(_ROUND_TRIP_TEXT, add_special_tokens=False))
+            ids = tokenizer.encode(_ROUND_TRIP_TEXT, add_special_tokens=False)
+            decoded = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         except Exception as error:  # The tokenizers library raises plain `Exception`.
             raise InputError(f"{name}: the tokenizer does not load: {error}") from error
         if not _JOINED.search(decoded):
