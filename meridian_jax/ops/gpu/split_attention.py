@@ -55,7 +55,7 @@ def attend(
     groups = batch * kv_heads * (padded // TILE)
     splits = min(max(_THREAD_BLOCKS // groups, 1), _MOST_SPLITS, words * _WORD // TILE)
     shape = batch, kv_heads, splits, padded
-    layout = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+    layout = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     tiles = plgpu.SMEM((_STAGES, TILE, dim), entries.dtype, transforms=layout)
     weighted, peak, total = plgpu.kernel(
         functools.partial(_kernel, scale),
