@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Records the traces of plan.md that are still missing, and can be interrupted at any time.
+# Records the traces and cost tables of plan.md that are missing, and can be interrupted at any time.
 # Usage: run.sh FOLDER_OF_PROMPT_FILES SAMPLES [DRAFTER...], where a drafter is ngram, smollm2 or int4.
 set -euo pipefail
 prompts=$(realpath "$1") samples=$2
@@ -23,8 +23,15 @@ for name in "$@"; do
         record ngram thinking --thinking --samples="$samples" --batch_size=24
         record ngram control --nothinking --batch_size=24
     else
-        for mode in thinking control; do
-            record "$name" $mode --responses=ngram.$mode.jsonl.gz --nostore_tokens --batch_size=16
-        done
+        parts=$(mktemp -d)
+        python responses.py "$parts"
+        record "$name" replayed --responses="$parts/replayed.jsonl" --nostore_tokens --batch_size=12
+        record "$name" others --responses="$parts/others.jsonl" --nostore_tokens --nodense --batch_size=24
+        # SmolLM2's control has a dense table, which a resumed trace must keep.
+        record "$name" control --responses=ngram.control.jsonl.gz --nostore_tokens --batch_size=16 \
+            "$([ "$name" = smollm2 ] && echo --dense || echo --nodense)"
+        rm -r "$parts"
     fi
+    [ -e "$name.costs.toml" ] || meridian profile --target=HuggingFaceTB/SmolLM3-3B \
+        --drafter="${drafters[$name]}" --depths=1,2,3,4 --contexts=512,2048 --out="$name.costs.toml"
 done
