@@ -13,6 +13,7 @@ from responses import DEPTH, DRAFTERS, LABELS, control, print_table, thinking
 from meridian_jax.measuring.study.comparison import phase_gap, study
 from meridian_jax.measuring.study.contrast import contrasts
 from meridian_jax.measuring.study.ledger import PHASES, DraftOutcome, Ledger, survival
+from meridian_jax.measuring.study.position_matching import Side, match_positions
 from meridian_jax.measuring.study.statistics import (
     Estimate,
     corrected_length,
@@ -86,6 +87,19 @@ def print_gaps() -> None:
     print_table(*rows)
 
 
+def print_controls() -> None:
+    """Prints each phase's corrected length minus that with thinking off, at matched positions."""
+    domains = thinking("ngram").domains
+    rows: list[list[object]] = [["Minus thinking off", *domains]]
+    for name, label in LABELS.items():
+        for phase, word in ((THINK, "thinking"), (OUTPUT, "answer")):
+            on, off = thinking(name).only, control(name).only
+            found = (match_positions(Side(on(x), phase), Side(off(x), OUTPUT)) for x in domains)
+            cells = (f"{one.difference:+.2f}" if one else "no overlap" for one in found)
+            rows.append([f"{label}, {word}", *cells])
+    print_table(*rows)
+
+
 def print_domains() -> None:
     """Prints each domain's primary contrast, and each drafter's adjusted verdict there."""
     rows: list[list[object]] = [["", "Contrast, raw", "At equal positions", *LABELS.values()]]
@@ -131,5 +145,6 @@ if __name__ == "__main__":
     print_lengths()
     print_gaps()
     print_domains()
+    print_controls()
     for path in sys.argv[1:]:
         Path(path).write_text(draw().to_svg())

@@ -20,7 +20,7 @@ from meridian_jax.measuring.study.statistics import (
     jackknife,
     ratio_of_sums,
 )
-from meridian_jax.scheduler import Adaptive, Fixed, load_costs
+from meridian_jax.scheduler import Adaptive, BatchCosts, Fixed, load_costs
 
 NO_PRIOR = SpeculationConfig(policy="adaptive", baseline_proposal_len=DEPTH, max_proposal_len=DEPTH)
 DEPTHS = range(1, DEPTH + 1)
@@ -75,8 +75,13 @@ def print_policies(replays: dict[str, Replay]) -> None:
     print_table(*rows)
 
 
+def plain_step(costs: BatchCosts) -> float:
+    """Returns a table's time for a plain step, the unit in which different tables are compared."""
+    return float(np.mean([row[0] for row in costs.verify_us]))
+
+
 def fitted_times(choice: Choice) -> np.ndarray:
-    """Estimates the microseconds [phases] that the even rows would take, from their counts."""
+    """Estimates the plain steps [phases] that the even rows would take, from their counts."""
     drafter, depth = choice
     ledger, costs = fitted(drafter), load_costs(HERE / f"{drafter}.costs.toml").for_batch(1)
     cycles, times = ledger.cycles, []
@@ -87,13 +92,13 @@ def fitted_times(choice: Choice) -> np.ndarray:
         cycle = draft[depth] + verify[np.minimum(cycles.proposed[own], depth)].mean()
         per_cycle = corrected_length(survival(ledger.fates[:, phase, :depth].sum(axis=0)))
         times.append(cycles.committed[own].sum() / per_cycle * cycle)
-    return np.array(times)
+    return np.array(times) / plain_step(costs)
 
 
 def replayed_times(replay: Replay, depth: int) -> np.ndarray:
-    """Returns the microseconds [phases, responses] at a fixed depth, with responses by id."""
+    """Returns the plain steps [phases, responses] at a fixed depth, with responses by id."""
     order = np.argsort([record.id for record in replay.records])
-    times = np.asarray(replay.cycles(Fixed(depth)).microseconds)
+    times = np.asarray(replay.cycles(Fixed(depth)).microseconds) / plain_step(replay.costs)
     thinks = np.arange(times.shape[1]) < [[record.think_span[1]] for record in replay.records]
     return np.array([(times * own).sum(axis=1)[order] for own in (thinks, ~thinks)])
 

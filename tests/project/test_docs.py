@@ -3,6 +3,8 @@
 import ast
 import itertools
 import re
+import subprocess
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -178,3 +180,20 @@ def test_the_study_of_three_drafters_has_token_ids_and_no_prompts():
         assert len({line["id"] for line in lines}) == 64
         assert not any(line.keys() & {"prompt", "text"} for line in lines)
         assert all(len(x["token_ids"]) == 1 + sum(x["acceptance_lengths"]) for x in lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["acceptance.py", "scheduling.py", "live.py int4"])
+def test_the_study_of_three_drafters_shows_the_tables_that_its_traces_give(command):
+    folder = ROOT / "studies/smollm3_drafters"
+    printed = subprocess.check_output([sys.executable, *command.split()], cwd=folder, text=True)
+    page = (folder / "README.md").read_text()
+
+    def numbers(table):
+        return [float(x.replace(",", "")) for x in re.findall(r"[-+]?\d[\d,]*\.?\d*", table)]
+
+    for table in printed.strip().split("\n\n"):
+        shown = page[page.index(table.splitlines()[0]) :].partition("\n\n")[0]
+        assert re.sub(r"[-+\d]", "", shown) == re.sub(r"[-+\d]", "", table)
+        # Replay is in float32, so another processor may round a last digit the other way.
+        assert numbers(shown) == pytest.approx(numbers(table), rel=2e-3, abs=1e-9)
