@@ -13,6 +13,7 @@ from responses import DEPTH, DRAFTERS, LABELS, control, print_table, thinking
 from meridian_jax.measuring.study.comparison import phase_gap, study
 from meridian_jax.measuring.study.contrast import contrasts
 from meridian_jax.measuring.study.ledger import PHASES, DraftOutcome, Ledger, survival
+from meridian_jax.measuring.study.position_control import adjusted_gap, moments
 from meridian_jax.measuring.study.position_matching import Side, match_positions
 from meridian_jax.measuring.study.statistics import (
     Estimate,
@@ -87,6 +88,45 @@ def print_gaps() -> None:
     print_table(*rows)
 
 
+def log_rejection_ratio(output: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """Returns the log of thinking's rejection rate over the answer's, from a length and a gap.
+
+    Each rate is the constant one per draft token that would give the phase's corrected length.
+    """
+    rates = np.linspace(0, 1, 10_001)
+    lengths = np.polyval(np.ones(DEPTH + 1), rates)
+    think, answer = (1 - np.interp(x, lengths, rates) for x in (output + gap, output))
+    return np.log(think / answer)
+
+
+def print_rejection_ratios() -> None:
+    """Prints the primary result on another scale: as a factor on the rate of rejection."""
+
+    def by_position(sums: np.ndarray) -> np.ndarray:
+        return log_rejection_ratio(corrected_length(sums[..., -2:]), adjusted_gap(sums))
+
+    def by_entropy(counts: np.ndarray) -> np.ndarray:
+        output = corrected_length(counts[..., OUTPUT, :, :, :].sum(axis=-2))
+        return log_rejection_ratio(output, gap_at_equal_entropy(counts))
+
+    both = thinking("smollm2"), thinking("int4")
+    controls = {
+        "At equal positions": (by_position, [one.by_prompt(moments(one)) for one in both]),
+        "At equal entropy": (by_entropy, [*map(counts_by_entropy, both)]),
+    }
+    rows: list[list[object]] = [
+        ["Rejections, thinking over answer", "SmolLM2", "int4 copy", "Ratio"]
+    ]
+    for label, (log_ratio, sums) in controls.items():
+        logs = (
+            jackknife(lambda x, f=log_ratio, w=weights: f(x) @ w, np.stack(sums, axis=1))
+            for weights in ([1, 0], [0, 1], [1, -1])
+        )
+        factors = (Estimate(np.exp(x.value), tuple(np.exp(x.interval))) for x in logs)
+        rows.append([label, *(f"{factor:.2f}" for factor in factors)])
+    print_table(*rows)
+
+
 def print_controls() -> None:
     """Prints each phase's corrected length minus that with thinking off, at matched positions."""
     domains = thinking("ngram").domains
@@ -144,6 +184,7 @@ def draw() -> Figure:
 if __name__ == "__main__":
     print_lengths()
     print_gaps()
+    print_rejection_ratios()
     print_domains()
     print_controls()
     for path in sys.argv[1:]:

@@ -1,7 +1,7 @@
 """Times `adaptive` with and without the prior, in alternation, on held-out prompts.
 
-Each finished prompt is appended to live.csv, and is skipped when the script runs again. Without a
-folder of prompts, it only prints the summary of that file.
+Each finished prompt is appended to DRAFTER.live.csv, and is skipped when the script runs again.
+Without a folder of prompts, it only prints the summary of that file.
 
 Usage: python live.py DRAFTER [FOLDER_OF_PROMPT_FILES]
 """
@@ -21,7 +21,6 @@ from meridian_jax.measuring.speed.interleaving import interleaved
 from meridian_jax.measuring.traces.schema import Record
 from meridian_jax.scheduler import Adaptive
 
-RESULTS = HERE / "live.csv"
 COLUMNS = "id", "tokens", "cycles_without", "cycles_with", "seconds_without", "seconds_with"
 
 
@@ -35,16 +34,16 @@ def chosen(drafter: str) -> list[Record]:
     return found
 
 
-def results() -> list[dict[str, str]]:
-    """Returns the rows of live.csv."""
-    return [*csv.DictReader(RESULTS.read_text().splitlines())]
+def results(drafter: str) -> list[dict[str, str]]:
+    """Returns the rows of the drafter's file of results."""
+    return [*csv.DictReader((HERE / f"{drafter}.live.csv").read_text().splitlines())]
 
 
 def time_missing(drafter: str, folder: Path) -> None:
     """Decodes each chosen prompt that has no result yet, under both policies in turns."""
-    if not RESULTS.exists():
-        RESULTS.write_text(",".join(COLUMNS) + "\n")
-    decoder, done = Decoder(TARGET, DRAFTERS[drafter]), {row["id"] for row in results()}
+    if not (path := HERE / f"{drafter}.live.csv").exists():
+        path.write_text(",".join(COLUMNS) + "\n")
+    decoder, done = Decoder(TARGET, DRAFTERS[drafter]), {row["id"] for row in results(drafter)}
     files = [folder / f"{domain}.jsonl" for domain in thinking(drafter).domains]
     prompts = {prompt.id: prompt for prompt in read_prompts(files, rows_per_domain=16)}
     shared = {"thinking": True, "max_new_tokens": 3500, "costs": HERE / f"{drafter}.costs.toml"}
@@ -57,14 +56,14 @@ def time_missing(drafter: str, folder: Path) -> None:
         if both[0].token_ids != both[1].token_ids or len(both[0].token_ids) != tokens:
             raise RuntimeError(f"{record.id} was not decoded as it was recorded")
         seconds = (round(sum(cycle.seconds for cycle in one.cycles), 3) for one in both)
-        with RESULTS.open("a", newline="") as file:
+        with path.open("a", newline="") as file:
             row = record.id, tokens, *(len(one.cycles) for one in both), *seconds
             csv.writer(file, lineterminator="\n").writerow(row)
 
 
 def print_summary(drafter: str) -> None:
     """Prints the live gain from the prior, beside what replay gives for the same responses."""
-    rows, replay = results(), open_replays()[drafter]
+    rows, replay = results(drafter), open_replays()[drafter]
     tokens, _, _, without, with_it = np.array([[*row.values()][1:] for row in rows], float).T
     places = [[record.id for record in replay.records].index(row["id"]) for row in rows]
     modelled = [

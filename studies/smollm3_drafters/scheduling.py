@@ -63,7 +63,13 @@ def total_ratio(first: np.ndarray, second: np.ndarray) -> Estimate | None:
 
 def print_policies(replays: dict[str, Replay]) -> None:
     """Prints `adaptive`'s speedup, and what a prior and hindsight add to it."""
-    header = ["", "`adaptive`, over plain", "With the prior, over without", "By phase, over pooled"]
+    header = [
+        "",
+        "Prior: thinking, answer",
+        "`adaptive`, over plain",
+        "With the prior, over without",
+        "By phase, over pooled",
+    ]
     rows: list[list[object]] = [[*header, "Hindsight, over `adaptive`"]]
     for name, replay in replays.items():
         none, pooled, by_phase = (
@@ -71,7 +77,9 @@ def print_policies(replays: dict[str, Replay]) -> None:
             for config in (NO_PRIOR, with_prior(name, by_phase=False), with_prior(name))
         )
         ratios = none, by_phase / none, by_phase / pooled, replay.hindsight() / none
-        rows.append([LABELS[name], *(f"{geometric_mean(x):.3f}" for x in ratios)])
+        prior = with_prior(name).acceptance_prior
+        rates = f"{prior.think:.2f}, {prior.output:.2f}"
+        rows.append([LABELS[name], rates, *(f"{geometric_mean(x):.3f}" for x in ratios)])
     print_table(*rows)
 
 
@@ -113,9 +121,9 @@ def print_choice_by_phase(replays: dict[str, Replay]) -> None:
         single, (think, output) = totals.sum(axis=1).argmin(), totals.argmin(axis=0)
         gain = total_ratio(times[single].sum(axis=0), times[think, 0] + times[output, 1])
         names = (f"{LABELS[choices[i][0]]} at {choices[i][1]}" for i in (single, think, output))
-        rows.append([label, *names, f"{gain:.3f}"])
+        rows.append([label, *names, "same choice" if single == think == output else f"{gain:.3f}"])
     gain = total_ratio(times.sum(axis=1).min(axis=0), times.min(axis=0).sum(axis=0))
-    print_table(*rows, ["Each response itself", "", "", "", f"{gain:.3f}"])
+    print_table(*rows, ["Each response itself", "", "", "", f"{gain.value:.3f}"])
 
 
 if __name__ == "__main__":
