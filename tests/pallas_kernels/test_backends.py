@@ -13,6 +13,7 @@ from meridian_jax.decoding import Plan, Sampling, Weights
 from meridian_jax.decoding.core.sharding import on_each_device
 from meridian_jax.devices.mesh import make_mesh
 from meridian_jax.drafters import ModelDrafter
+from meridian_jax.ops import platform
 from meridian_jax.scheduler import Fixed
 from pallas_kernels import acceptance_rules, backends, filters, noise
 from tests.support.kernels import on_this_device
@@ -239,7 +240,8 @@ def test_a_whole_decode_equals_the_references(backend, rule, monkeypatch):
     ran.clear()
     assert decode(backend) == theirs
     assert set(theirs[0][1]) == {0, 1}
-    assert {backend} <= set(ran) <= {backend, backend.replace("gpu", "xla_gpu")}  # For confidences.
+    # On a GPU, the drafter's confidences always come from `xla_gpu`.
+    assert set(ran) == {backend, *["xla_gpu"] * platform.on_gpu()}
 
 
 @pytest.mark.cpu

@@ -12,6 +12,7 @@ from meridian_jax import Decoder, InputError, Options
 from meridian_jax.decoding import Plan, Sampling, Weights, empty_state
 from meridian_jax.decoding.core import distribution
 from meridian_jax.decoding.runtime.processing import make_processing, recorded_options
+from meridian_jax.ops import platform
 from meridian_jax.scheduler import Fixed
 from tests.data.processors import CASES, LOGITS, TOKENS
 from tests.support.recorded_models import with_tokenizer
@@ -73,7 +74,8 @@ def test_one_seed_gives_one_text_and_one_budget_for_plain_decoding_chains_and_tr
         assert all(np.diff(plain.token_ids))
         for other in others:
             assert (other.token_ids, other.token_phases) == (plain.token_ids, plain.token_phases)
-            assert other.top_logprobs == [pytest.approx(x, abs=1e-4) for x in plain.top_logprobs]
+            slack = 0 if platform.on_cpu() else 1e-4  # Only a CPU gives equal bits at any width.
+            assert other.top_logprobs == [pytest.approx(x, 0, slack) for x in plain.top_logprobs]
             assert other.accepted_length > 2
     found = plain.to_json()
     assert found["format_version"] == 5
